@@ -1,0 +1,285 @@
+"""Each convention against its framework's own definition, written out in float64."""
+
+import inspect
+import math
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import lrnjax
+import lrnjax.linen
+import lrnjax.nnx
+from lrnjax import conventions
+
+
+def squares(x, axes, first, last):
+    """The sum of x² over offsets `first` to `last` along each of `axes`, clipped to the array."""
+    total = x * x
+    for axis in axes:
+        rows = np.moveaxis(total, axis, 0)
+        sums = [rows[max(0, c + first) : c + last + 1].sum(0) for c in range(len(rows))]
+        total = np.moveaxis(np.stack(sums), 0, axis)
+    return total
+
+
+# Each definition has its framework's argument names, order and defaults.
+
+
+def alexnet_paper(x):
+    return x / (2 + 1e-4 * squares(x, [-1], -2, 2)) ** 0.75
+
+
+def bigdl(x, size=5, alpha=1.0, beta=0.75, k=1.0, format="NCHW"):
+    half = (size - 1) // 2
+    return x / (k + alpha / size * squares(x, [format.index("C")], -half, half)) ** beta
+
+
+def bigdl_within_channel(x, size=5, alpha=1.0, beta=0.75):
+    pad = (size - 1) // 2
+    average = squares(x, [-2, -1], -pad, pad) / (size * size)
+    return x * (1 + alpha * average) ** -beta
+
+
+def caffe(x, local_size=5, alpha=1.0, beta=0.75, k=1.0, norm_region="ACROSS_CHANNELS"):
+    pad = (local_size - 1) // 2
+    if norm_region == "WITHIN_CHANNEL":
+        return x * (1 + alpha / local_size**2 * squares(x, [2, 3], -pad, pad)) ** -beta
+    return x * (k + alpha / local_size * squares(x, [1], -pad, pad)) ** -beta
+
+
+def caffe2(x, size, alpha, beta, bias=1.0, order="NCHW"):
+    pad = (size - 1) // 2
+    return x * (bias + alpha / size * squares(x, [order.index("C")], -pad, size - 1 - pad)) ** -beta
+
+
+def chainer(x, n=5, k=2.0, alpha=1e-4, beta=0.75):
+    return x / (k + alpha * squares(x, [1], -(n // 2), n // 2)) ** beta
+
+
+def cuda_convnet(x, size, scale, pow, min_div=1.0, *, axis):
+    start = -(size // 2)
+    return x * (min_div + scale / size * squares(x, [axis], start, start + size - 1)) ** -pow
+
+
+def cudnn(x, n=5, alpha=1e-4, beta=0.75, k=2.0):
+    behind = math.floor((n - 1) / 2)
+    return x / (k + alpha / n * squares(x, [1], -behind, n - behind - 1)) ** beta
+
+
+def matconvnet(x, n=5, kappa=1.0, alpha=0.0001 / 5, beta=0.75):
+    total = squares(x, [2], -math.floor((n - 1) / 2), math.ceil((n - 1) / 2))
+    return x / (kappa + alpha * total) ** beta
+
+
+def mxnet(x, nsize, alpha=1e-4, beta=0.75, knorm=2.0):
+    return x * (squares(x, [1], -(nsize // 2), nsize // 2) * alpha / nsize + knorm) ** -beta
+
+
+def onnx(x, size, alpha=1e-4, beta=0.75, bias=1.0):
+    total = squares(x, [1], -math.floor((size - 1) / 2), math.ceil((size - 1) / 2))
+    return x / (bias + alpha / size * total) ** beta
+
+
+def openvino(x, axes, alpha, beta, bias, size):
+    half = (size - 1) // 2
+    return x / (bias + alpha / size ** len(axes) * squares(x, axes, -half, half)) ** beta
+
+
+def paddle(x, n=5, k=2.0, alpha=1e-4, beta=0.75, data_format="NCHW"):
+    axis = 3 if data_format == "NHWC" else 1
+    return x / (k + alpha * squares(x, [axis], -(n // 2), n // 2)) ** beta
+
+
+def paddle_functional(x, size, alpha=1e-4, beta=0.75, k=1.0, data_format="NCHW"):
+    average = squares(x, [data_format.index("C")], -(size // 2), (size - 1) // 2) / size
+    return x / (alpha * average + k) ** beta
+
+
+def tensorflow(x, depth_radius=5, bias=1.0, alpha=1.0, beta=0.5):
+    return x / (bias + alpha * squares(x, [3], -depth_radius, depth_radius)) ** beta
+
+
+def torch(x, size, alpha=1e-4, beta=0.75, k=1.0):
+    return x / (squares(x, [1], -(size // 2), (size - 1) // 2) / size * alpha + k) ** beta
+
+
+# The first call of each is the shortest that the framework takes, so it tests the defaults.
+CALLS = {
+    alexnet_paper: [()],
+    bigdl: [(), (3, 0.7, 0.6, 1.5, "NHWC")],
+    bigdl_within_channel: [(), (3, 0.7, 0.6)],
+    caffe: [(), (3, 0.7, 0.6, 1.5), (3, 0.7, 0.6, 1e3, "WITHIN_CHANNEL")],
+    caffe2: [(5, 0.7, 0.6), (4, 0.7, 0.6, 1.5, "NHWC")],
+    chainer: [(), (3, 1.5, 0.7, 0.6)],
+    cuda_convnet: [(5, 0.7, 0.6), (4, 0.7, 0.6, 1.5)],
+    cudnn: [(), (4, 0.7, 0.6, 1.5)],
+    matconvnet: [(), (4, 1.5, 0.7, 0.6)],
+    mxnet: [(5,), (3, 0.7, 0.6, 1.5)],
+    onnx: [(5,), (4, 0.7, 0.6, 1.5)],
+    openvino: [([1], 0.7, 0.6, 1.5, 5), ([1], 0.7, 0.6, 1.5, 4), ([2, 3], 0.7, 0.6, 1.5, 4)],
+    paddle: [(), (3, 1.5, 0.7, 0.6, "NHWC"), (3, 1.5, 0.7, 0.6, "AnyLayout")],
+    paddle_functional: [(5,), (4, 0.7, 0.6, 1.5, "NHWC")],
+    tensorflow: [(), (1, 1.5, 0.7, 0.6), (0, 1.5, 0.7, 0.6)],
+    torch: [(5,), (4, 0.7, 0.6, 1.5)],
+}
+EVERY_CALL = [
+    pytest.param(definition, args, id=f"{definition.__name__}{args}")
+    for definition, calls in CALLS.items()
+    for args in calls
+]
+
+
+def convention(definition):
+    return getattr(conventions, definition.__name__)
+
+
+def required(definition):
+    return {"axis": 1} if definition is cuda_convnet else {}
+
+
+def assert_matches(settings, definition, shape):
+    rng = np.random.default_rng(0)
+    # Large enough for the window to dominate the scale, even at a default alpha of 2e-5.
+    x = (rng.standard_normal(shape) * 2 / math.sqrt(settings["alpha"])).astype(np.float32)
+    g = rng.standard_normal(shape).astype(np.float32)
+
+    @jax.jit
+    def run(x, g):
+        y, vjp = jax.vjp(lambda x: lrnjax.local_response_norm(x, **settings), x)
+        return y, *vjp(g), lrnjax.local_response_norm_grad(x, g, **settings)
+
+    y, *gradients = run(x, g)
+    np.testing.assert_allclose(y, definition(x.astype(np.float64)), rtol=1e-5)
+
+    # A complex step gives the definition's derivative along a direction, to full precision.
+    for dx in gradients:
+        for direction in rng.standard_normal((4, *shape)):
+            terms = g * definition(x + 1e-30j * direction).imag * 1e30
+            error = np.sum(np.asarray(dx) * direction) - terms.sum()
+            assert abs(error) < 1e-5 * np.linalg.norm(terms)
+
+
+def test_every_convention_is_covered():
+    public = {
+        name
+        for name, value in inspect.getmembers(conventions, inspect.isfunction)
+        if not name.startswith("_")
+    }
+    assert public == set(conventions.__all__) == {definition.__name__ for definition in CALLS}
+
+
+@pytest.mark.parametrize(("definition", "args"), EVERY_CALL)
+def test_output_and_gradient(definition, args):
+    extra = required(definition)
+    settings = convention(definition)(*args, **extra)
+    assert_matches(settings, lambda x: definition(x, *args, **extra), (2, 7, 6, 8))
+
+
+@pytest.mark.parametrize("data_format", ["NCL", "NLC", "NCDHW", "NDHWC"])
+def test_paddle_functional_ranks(data_format):
+    args = (4, 0.7, 0.6, 1.5, data_format)
+    shape = (2, 6, 3, 2, 5)[: len(data_format)]
+    settings = conventions.paddle_functional(*args)
+    assert_matches(settings, lambda x: paddle_functional(x, *args), shape)
+
+
+@pytest.mark.parametrize("definition", CALLS)
+def test_argument_names_and_defaults(definition):
+    def arguments(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.name not in ("x", "axis")]
+
+    assert arguments(convention(definition)) == arguments(definition)
+
+
+@pytest.mark.parametrize(("definition", "args"), EVERY_CALL)
+def test_axis_overrides_the_layout_and_nothing_else(definition, args):
+    settings = convention(definition)(*args, **required(definition))
+    given, expected = ([1, 2], (1, 2)) if isinstance(settings["axis"], tuple) else (0, 0)
+    assert convention(definition)(*args, axis=given) == settings | {"axis": expected}
+
+
+@pytest.mark.parametrize(("definition", "args"), EVERY_CALL)
+def test_settings_are_plain_values_that_the_layers_take(definition, args):
+    settings = convention(definition)(*args, **required(definition))
+    assert list(settings) == ["size", "alpha", "beta", "k", "axis", "reduction", "before"]
+    assert {type(value) for value in settings.values()} <= {int, float, str, tuple}
+    for layer in (lrnjax.linen.LocalResponseNorm, lrnjax.nnx.LocalResponseNorm):
+        built = layer(**settings)
+        assert {name: getattr(built, name) for name in settings} == settings
+
+
+def test_numpy_arguments_become_python_values():
+    settings = conventions.openvino(np.array([2, 3]), np.float32(2), 1, np.int8(1), np.int64(3))
+    assert repr(settings) == repr(conventions.openvino((2, 3), 2.0, 1.0, 1.0, 3))
+
+
+def test_the_two_alexnets_differ():
+    x = np.full(5, 100, np.float32)
+    paper = lrnjax.local_response_norm(x, **conventions.alexnet_paper())
+    shipped = lrnjax.local_response_norm(x, **conventions.caffe(5, 1e-4, 0.75, axis=-1))
+    np.testing.assert_allclose([paper[2], shipped[2]], [100 / 7**0.75, 100 / 2**0.75], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "error", "message"),
+    [
+        ("bigdl", {"size": 4}, ValueError, "size must be odd.*got 4"),
+        ("bigdl_within_channel", {"size": 4}, ValueError, "size must be odd"),
+        ("caffe", {"local_size": 2}, ValueError, "local_size must be odd"),
+        ("caffe", {"local_size": 2, "norm_region": "WITHIN_CHANNEL"}, ValueError, "must be odd"),
+        ("chainer", {"n": 4}, ValueError, "n must be odd"),
+        ("mxnet", {"nsize": 4}, ValueError, "nsize must be odd"),
+        ("paddle", {"n": 4}, ValueError, "n must be odd"),
+        ("paddle", {"k": -1}, ValueError, "k must be at least 0"),
+        ("paddle", {"alpha": -1}, ValueError, "alpha must be at least 0"),
+        ("paddle", {"beta": -1}, ValueError, "beta must be at least 0"),
+        ("tensorflow", {"depth_radius": -1}, ValueError, "depth_radius must be at least 0"),
+        ("tensorflow", {"depth_radius": 2.5}, TypeError, "depth_radius must be an integer"),
+        ("torch", {"size": 0}, ValueError, "size must be at least 1"),
+        ("torch", {"size": True}, TypeError, "size must be an integer"),
+        ("onnx", {"size": 5, "bias": -1}, ValueError, "bias must be at least 0"),
+        ("mxnet", {"nsize": 5, "knorm": math.nan}, ValueError, "knorm must be finite"),
+        ("matconvnet", {"kappa": "1"}, TypeError, "kappa must be a real scalar"),
+        ("cuda_convnet", {"size": 5, "scale": 1, "pow": 1}, TypeError, "axis"),
+        ("cuda_convnet", {"size": 5, "scale": 1, "pow": None, "axis": 0}, TypeError, "pow must be"),
+        ("bigdl", {"format": "nhwc", "axis": -1}, ValueError, "format must be one of"),
+        ("caffe", {"norm_region": "WITHIN"}, ValueError, "norm_region must be one of"),
+        (
+            "caffe2",
+            {"size": 5, "alpha": 1, "beta": 1, "order": "CHW"},
+            ValueError,
+            "order must be one of",
+        ),
+        ("paddle", {"data_format": "NCL"}, ValueError, "data_format must be one of"),
+        ("paddle_functional", {"size": 5, "data_format": "HWC"}, ValueError, "data_format must be"),
+        ("torch", {"size": 5, "axis": (1, 2)}, ValueError, r"one axis.*got \(1, 2\)"),
+        ("torch", {"size": 5, "axis": None}, TypeError, "axis must be an integer"),
+        ("caffe", {"norm_region": "WITHIN_CHANNEL", "axis": -1}, ValueError, "2 axes.*got -1"),
+        ("bigdl_within_channel", {"axis": (1, 1)}, ValueError, "different axes"),
+        (
+            "openvino",
+            {"axes": [], "alpha": 1, "beta": 1, "bias": 1, "size": 3},
+            ValueError,
+            "axes must name",
+        ),
+        (
+            "openvino",
+            {"axes": [2, 3], "alpha": 1, "beta": 1, "bias": 1, "size": 3, "axis": 3},
+            ValueError,
+            "2 ax",
+        ),
+    ],
+)
+def test_refusals_use_the_frameworks_names(name, arguments, error, message):
+    with pytest.raises(error, match=message):
+        getattr(conventions, name)(**arguments)
+
+
+def test_importing_conventions_imports_no_framework():
+    code = "import sys, lrnjax.conventions; print(*sys.modules)"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert not {"flax", *conventions.__all__} & set(run.stdout.split())
