@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m benchmarks` on a CPU, `python -m benchmarks.gpu` on a GPU."""
