@@ -1,40 +1,103 @@
-"""Fused CPU kernels in C++, called through `jax.ffi`. They are optional: see `objection`."""
+"""Fused CPU kernels in C++, called through `jax.ffi`. An install without a compiler lacks them."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lrnjax import _compat
-from lrnjax._formulas import against
+from lrnjax import _checks, _compat
 from lrnjax._operations import L2, LRN, Operation, Target, statistic_dtype, statistic_shape
 
-ISAS = ("avx512", "avx2", "baseline")  # best first; the C++ numbers them in this order
-_LARGEST_BOX = 49  # a box window is summed element by element, where `xla` takes an axis at a time
+_TARGET = "lrnjax_native"
+_LARGEST_BOX = 225  # the kernel sums a box element by element, while `xla` takes an axis at a time
 
 
 @functools.cache
 def _library() -> ctypes.CDLL | str:
     """The kernels, registered with XLA, or why they are not there."""
-    path = next(Path(__file__).parent.glob("*lrnjax_native.*"), None)
-    if path is None:
-        return "it was not built: that takes a C++17 compiler when lrnjax is installed"
+    # An editable install keeps the library in a second folder of this package.
+    paths = [path for folder in __path__ for path in Path(folder).glob("liblrnjax_native.*")]
+    if not paths:
+        return "it was not built, which takes a C++17 compiler when lrnjax is installed"
     try:
-        library = ctypes.CDLL(str(path))
-    except OSError as error:
+        library = ctypes.CDLL(str(paths[0]))
+        jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.LrnjaxNormalize))
+    except (OSError, RuntimeError) as error:
         return f"its library does not load ({error})"
-    jax.ffi.register_ffi_target("lrnjax_forward", jax.ffi.pycapsule(library.LrnjaxForward))
-    jax.ffi.register_ffi_target("lrnjax_backward", jax.ffi.pycapsule(library.LrnjaxBackward))
+    library.LrnjaxSupports.restype = ctypes.c_bool
     return library
+
+
+def instruction_sets() -> list[str]:
+    """Those that this build and this processor both have, best first."""
+    library = _library()
+    names = [] if isinstance(library, str) else ["avx512", "avx2", "baseline"]
+    return [name for name in names if library.LrnjaxSupports(name.encode())]  # type: ignore[union-attr]
+
+
+def _isa() -> str:
+    forced = os.environ.get("LRNJAX_ISA")
+    return _checks.one_of("LRNJAX_ISA", forced, instruction_sets()) if forced else "best"
 
 
 def objection(op: Operation, x: jax.ShapeDtypeStruct, target: Target, *, named: bool) -> str | None:
     if target.platform != "cpu":
-        return f"it runs on cpu, and this is compiled for {target.platform}"
-    return "it was not built"
+        return f"it runs on a CPU, and this call is for {target.platform}"
+    if isinstance(library := _library(), str):
+        return library
+    if any(map(jax.export.is_symbolic_dim, x.shape)):
+        return f"it needs a static shape, and this is {x.shape}"
+    if isinstance(op, L2):
+        return "it has no L2 kernel"
+    if len(_axes(op, x.shape)) > 2:
+        return f"its windows span at most 2 axes, and this one spans {len(op.axes)}"
+    box = math.prod(w.size for w in op.windows)
+    if not named and len(_axes(op, x.shape)) == 2 and box > _LARGEST_BOX:
+        return f"it is slower for a box of {box} elements"
+    return None
+
+
+def forward(
+    op: Operation, x: jax.Array, *, save: bool, platform: str
+) -> tuple[jax.Array, jax.Array | None]:
+    statistic = _compat.like(x, statistic_shape(op, x.shape), statistic_dtype(x.dtype))
+    results = _call(op, [_compat.like(x), statistic] if save else [_compat.like(x)], x)
+    return results[0], results[1] if save else None
+
+
+def backward(
+    op: Operation, x: jax.Array, g: jax.Array, saved: jax.Array | None, *, platform: str
+) -> jax.Array:
+    return _call(op, [_compat.like(x)], x, g, *([] if saved is None else [saved]))[0]
+
+
+def _call(
+    op: Operation, results: list[jax.ShapeDtypeStruct], x: jax.Array, *more: jax.Array
+) -> Sequence[jax.Array]:
+    axes = np.array(_axes(op, x.shape), np.int64).ravel()
+    return jax.ffi.ffi_call(_TARGET, results)(_constants(op, x), x, *more, axes=axes, isa=_isa())
+
+
+def _axes(op: LRN, shape: tuple[int, ...]) -> list[tuple[int, int, int, int]]:
+    """Stride, length, before and after, for each axis that has neighbours to sum."""
+    windows = [w for w in op.windows if w.size > 1] or op.windows[-1:]
+    return [(math.prod(shape[w.axis :][1:]), shape[w.axis], w.before, w.after) for w in windows]
+
+
+def _constants(op: LRN, x: jax.Array) -> jax.Array | np.ndarray:
+    """One row for each equal part of `x` that has its own constants, which `vmap` can make many."""
+    dtype = statistic_dtype(x.dtype)
+    if not op.traced:
+        return np.array([op.constants], dtype)
+    arrays = [jnp.asarray(c, dtype) for c in op.constants]
+    parts = x.shape[: max(c.ndim for c in arrays)]
+    columns = [jax.lax.broadcast_in_dim(c, parts, range(c.ndim)).ravel() for c in arrays]
+    return jnp.stack(columns, axis=1)

@@ -1,0 +1,122 @@
+// Packs: a few SIMD vectors, of whatever width this file is compiled for, that act as one.
+// An operation on a pack is several independent instructions, which hides their latency.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define COLD __attribute__((noinline, cold))
+#define LAMBDA __attribute__((always_inline))
+
+// Internal linkage, or the linker could give the baseline code an AVX-512 copy of a function.
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kBytes = 32;
+#else
+constexpr int kBytes = 16;
+#endif
+constexpr int kVectors = 4;
+
+INLINE int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t Max(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class T, int bytes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(bytes)));
+};
+template <class T, int bytes = kBytes>
+using Vector = typename VectorOf<T, bytes>::Type;
+
+template <class T>
+struct Pack {
+  using Scalar = T;
+  static constexpr int kLanes = kBytes / sizeof(T), kSize = kVectors * kLanes;
+  Vector<T> v[kVectors];
+};
+
+// The integer as wide as T. A mask is a pack of these, each 0 or -1.
+template <class T>
+using Int = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
+template <class T>
+using Mask = Pack<Int<T>>;
+
+// The pack whose vector `u` is `f(u)`.
+template <class T, class Function>
+INLINE Pack<T> Each(Function f) {
+  static_assert(kVectors == 4);
+  return {{(Vector<T>)f(0), (Vector<T>)f(1), (Vector<T>)f(2), (Vector<T>)f(3)}};
+}
+#define EACH(T, expression) Each<T>([&](int u) LAMBDA { return expression; })
+
+#define OPERATOR(op, Result)                                                                     \
+  template <class T>                                                                             \
+  INLINE auto operator op(Pack<T> a, Pack<T> b) { return EACH(Result, a.v[u] op b.v[u]); }       \
+  template <class T>                                                                             \
+  INLINE auto operator op(Pack<T> a, typename Pack<T>::Scalar b) {                               \
+    return EACH(Result, a.v[u] op b);                                                            \
+  }                                                                                              \
+  template <class T>                                                                             \
+  INLINE auto operator op(typename Pack<T>::Scalar a, Pack<T> b) { return EACH(Result, a op b.v[u]); }
+OPERATOR(+, T) OPERATOR(-, T) OPERATOR(*, T) OPERATOR(/, T)
+OPERATOR(&, T) OPERATOR(|, T) OPERATOR(<<, T) OPERATOR(>>, T)
+OPERATOR(<, Int<T>) OPERATOR(>, Int<T>) OPERATOR(==, Int<T>)
+#undef OPERATOR
+
+template <class To, class T>
+INLINE Pack<To> BitCast(Pack<T> a) { return EACH(To, a.v[u]); }
+template <class To, class T>
+INLINE Pack<To> Convert(Pack<T> a) { return EACH(To, __builtin_convertvector(a.v[u], Vector<To>)); }
+template <class T>
+INLINE Pack<T> Splat(T value) { return EACH(T, value - Vector<T>{}); }
+
+// Masks act on the bits, where multiplying by 0 would let a NaN through.
+template <class T>
+INLINE Pack<T> Keep(Mask<T> m, Pack<T> a) { return EACH(T, m.v[u] & (Vector<Int<T>>)a.v[u]); }
+template <class T>
+INLINE Pack<T> Drop(Mask<T> m, Pack<T> a) { return EACH(T, ~m.v[u] & (Vector<Int<T>>)a.v[u]); }
+template <class T>
+INLINE Pack<T> Select(Mask<T> m, Pack<T> a, Pack<T> b) { return EACH(T, m.v[u] ? a.v[u] : b.v[u]); }
+
+#if defined(__AVX512F__)
+#define X86(name) _mm512_##name
+#elif defined(__AVX2__)
+#define X86(name) _mm256_##name
+#elif defined(__SSE2__)
+#define X86(name) _mm_##name
+#endif
+
+#ifdef X86
+INLINE Pack<float> Sqrt(Pack<float> a) { return EACH(float, X86(sqrt_ps)(a.v[u])); }
+INLINE Pack<double> Sqrt(Pack<double> a) { return EACH(double, X86(sqrt_pd)(a.v[u])); }
+#else
+template <class T>
+INLINE Pack<T> Sqrt(Pack<T> a) {
+  for (Vector<T>& v : a.v) {
+    for (int lane = 0; lane < Pack<T>::kLanes; ++lane) v[lane] = __builtin_sqrt(v[lane]);
+  }
+  return a;
+}
+#endif
+
+// 1 / sqrt(a), to 11 bits or more.
+INLINE Pack<float> RoughRsqrt(Pack<float> a) {
+#if defined(__AVX512F__)
+  return EACH(float, _mm512_rsqrt14_ps(a.v[u]));
+#elif defined(X86)
+  return EACH(float, X86(rsqrt_ps)(a.v[u]));
+#else
+  return 1 / Sqrt(a);
+#endif
+}
+
+}  // namespace

@@ -1,0 +1,59 @@
+"""What several test files do alike."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+
+import jax
+import oracle
+import pytest
+
+import lrnjax
+
+
+@contextlib.contextmanager
+def skip_if_refused(implementation):
+    """The GPU kernels leave much to `xla`; `native` leaves only boxes over three axes or more."""
+    try:
+        yield
+    except ValueError as error:
+        known = implementation == "pallas" or "at most 2 axes" in str(error)
+        if known and "cannot run this call" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
+def check_lrn(implementation, x, size, **kwargs):
+    """Checks y, the scale, and dx both cached and recomputed, against the oracle. Returns y, dx."""
+    g = oracle.random(x.shape, x.dtype, seed=99)
+    f = functools.partial(
+        lrnjax.local_response_norm, size=size, implementation=implementation, **kwargs
+    )
+
+    @jax.jit
+    def run(x, g):
+        dx = [jax.vjp(functools.partial(f, cache_scale=c), x)[1](g)[0] for c in (True, False)]
+        return f(x), f(x, return_scale=True)[1], *dx
+
+    with skip_if_refused(implementation):
+        y, scale, cached, recomputed = run(x, g)
+    assert y.dtype == cached.dtype == recomputed.dtype == x.dtype
+    assert scale.dtype == ("float64" if x.dtype == "float64" else "float32")
+    expected = oracle.lrn_all(x, g, size, **kwargs)
+    for actual, index in [(y, 0), (scale, 1), (cached, 2), (recomputed, 2)]:
+        oracle.assert_close(actual, expected[index])
+    return y, cached
+
+
+def run_python(code, *args, **environment):
+    """Runs `code` in a new process, and returns what it printed."""
+    result = subprocess.run(
+        [sys.executable, "-c", code, *map(str, args)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
