@@ -83,9 +83,9 @@ class Layer:
 
     def _apply(self, x: ArrayLike, variables: Variables) -> Result:
         """Normalizes `x`, rounding to `dtype` only at the end."""
-        x = jnp.asarray(x)
-        if self.dtype is None or self.dtype == x.dtype or jnp.iscomplexobj(x):
-            return self._normalize(x, variables)  # which refuses complex input
+        x = _checks.array("x", x)
+        if self.dtype is None or self.dtype == x.dtype:
+            return self._normalize(x, variables)
         wide = np.promote_types(statistic_dtype(x.dtype), statistic_dtype(np.dtype(self.dtype)))
         result = self._normalize(x.astype(wide), variables)
         if isinstance(result, tuple):
@@ -182,7 +182,7 @@ class GlobalResponseNorm(Layer):
         return {name: jnp.zeros(channels, self.param_dtype) for name in ("gamma", "beta")}
 
     def _channels(self, x: ArrayLike) -> int:
-        shape = np.shape(x)
+        shape = _checks.array("x", x).shape
         (axis,) = _checks.axes("axis", _checks.integer("axis", self.axis), len(shape))
         return shape[axis]
 
@@ -204,7 +204,7 @@ def _frozen(value: Any) -> Any:
 
 
 def _traced(value: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return any(_checks.is_traced(leaf) for leaf in jax.tree.leaves(value))
 
 
 def _float_dtype(name: str, value: Any) -> np.dtype:
@@ -225,8 +225,12 @@ def _check_start(name: str, start: Any) -> None:
                 f"a learnable {name} must start between {low:g} and {high:g}, got {start!r}"
             )
         return
-    weights = np.array([_checks.number(name, w, minimum=0) for w in jax.tree.leaves(start)])
-    if not 0 < (largest := weights.max(initial=0)) < high:
+    try:
+        weights = np.asarray(start).ravel()
+    except ValueError as error:
+        raise TypeError(f"weights must be an array, got {start!r}") from error
+    largest = max((_checks.number(name, weight, minimum=0) for weight in weights), default=0)
+    if not 0 < largest < high:
         raise ValueError(
             f"the largest of learnable weights must start between 0 and {high:g}, got {largest:g}"
         )

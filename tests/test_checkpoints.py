@@ -1,0 +1,150 @@
+"""The layers' variables are a stored format. A failure here means old checkpoints break."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+
+import lrnjax
+
+X = np.random.default_rng(0).normal(size=(2, 4, 5, 3)).astype(np.float32)
+
+FORMAT = {
+    "lrn": {"log_alpha": (), "log_beta": (), "log_k": ()},
+    "divisive": {"log_weights": (3, 2), "log_beta": (), "log_k": ()},
+    "grn": {"gamma": (3,), "beta": (3,)},
+}
+
+
+def layers(api, *channels, **common):
+    return {
+        "lrn": api.LocalResponseNorm(3, learnable=("alpha", "beta", "k"), **common),
+        "divisive": api.DivisiveNorm(
+            np.ones((3, 2)), axis=(1, 2), learnable=("weights", "beta", "k"), **common
+        ),
+        "grn": api.GlobalResponseNorm(*channels, **common),
+    }
+
+
+class LinenModel(nn.Module):
+    param_dtype: type = jnp.float32
+
+    @nn.compact
+    def __call__(self, x):
+        for name, layer in layers(lrnjax.linen, param_dtype=self.param_dtype, parent=None).items():
+            x = layer.copy(name=name)(x)
+        return x
+
+
+class NnxModel(nnx.Module):
+    def __init__(self, param_dtype=jnp.float32):
+        for name, layer in layers(lrnjax.nnx, 3, param_dtype=param_dtype).items():
+            setattr(self, name, layer)
+
+    def __call__(self, x):
+        return self.grn(self.divisive(self.lrn(x)))
+
+
+def fresh_linen(**settings):
+    return LinenModel(**settings).init(jax.random.key(0), X)["params"]
+
+
+def fresh_nnx(**settings):
+    return nnx.to_pure_dict(nnx.state(NnxModel(**settings)))
+
+
+def run_linen(params):
+    return LinenModel().apply({"params": params}, X)
+
+
+def run_nnx(params):
+    model = NnxModel()
+    nnx.update(model, params)
+    return model(X)
+
+
+def through_msgpack(params, template, directory):
+    return serialization.from_bytes(template, serialization.to_bytes(params))
+
+
+def through_orbax(params, template, directory):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(directory / "checkpoint", params)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(directory / "checkpoint", template)
+
+
+@pytest.mark.parametrize("fresh", [fresh_linen, fresh_nnx])
+@pytest.mark.parametrize("param_dtype", [jnp.float32, jnp.bfloat16])
+def test_names_shapes_and_types(fresh, param_dtype):
+    params = fresh(param_dtype=param_dtype)
+    assert jax.tree.map(np.shape, params) == FORMAT
+    assert {leaf.dtype for leaf in jax.tree.leaves(params)} == {np.dtype(param_dtype)}
+
+
+@pytest.mark.parametrize("round_trip", [through_msgpack, through_orbax])
+@pytest.mark.parametrize(
+    "saver, loader, run",
+    [(fresh_linen, fresh_nnx, run_nnx), (fresh_nnx, fresh_linen, run_linen)],
+    ids=["linen to nnx", "nnx to linen"],
+)
+def test_round_trip(round_trip, saver, loader, run, tmp_path):
+    rng = np.random.default_rng(1)
+    trained = jax.tree.map(lambda p: p + rng.normal(0, 0.3, p.shape).astype(p.dtype), saver())
+    restored = round_trip(trained, loader(), tmp_path)
+    jax.tree.map(np.testing.assert_array_equal, restored, trained)
+    np.testing.assert_array_equal(run(restored), run_linen(trained))
+    assert np.abs(run(restored) - run(loader())).max() > 0.01
+
+
+def test_nnx_state_round_trip_through_orbax(tmp_path):
+    trained, restored = NnxModel(), NnxModel()
+    nnx.update(trained, jax.tree.map(lambda p: p + 0.25, nnx.state(trained)))
+    nnx.update(restored, through_orbax(nnx.state(trained), nnx.state(restored), tmp_path))
+    assert restored.lrn == trained.lrn != NnxModel().lrn
+    np.testing.assert_array_equal(restored(X), trained(X))
+
+
+@pytest.mark.parametrize("run", [run_linen, run_nnx])
+def test_meaning_of_the_stored_numbers(run):
+    """Natural logarithms of the values themselves, whatever the layer's starting values."""
+    weights = np.array([[0.5, 2.0], [1.0, 0.25], [3.0, 0.125]], np.float32)
+    gamma, beta = np.float32([[1, -2, 0.5], [0.25, 0, -1]])
+    params = {
+        "lrn": {"log_alpha": np.log(6.0), "log_beta": np.log(0.4), "log_k": np.log(2.0)},
+        "divisive": {"log_weights": np.log(weights), "log_beta": np.log(0.3), "log_k": np.log(0.5)},
+        "grn": {"gamma": gamma, "beta": beta},
+    }
+    y = lrnjax.local_response_norm(X, 3, alpha=6.0, beta=0.4, k=2.0)
+    y = lrnjax.divisive_norm(y, weights, beta=0.3, k=0.5, axis=(1, 2))
+    y = lrnjax.global_response_norm(y, gamma, beta)
+    params = jax.tree.map(lambda p: jnp.asarray(p, jnp.float32), params)
+    np.testing.assert_allclose(run(params), y, rtol=3e-6, atol=3e-6)
+
+
+@pytest.mark.parametrize(
+    "layer, name, low, high",
+    [
+        ("lrn", "alpha", 1e-12, 1e12),
+        ("lrn", "beta", 1e-3, 3),
+        ("lrn", "k", 1e-8, 1e8),
+        ("divisive", "weights", 0, 1e12),
+        ("divisive", "beta", 1e-3, 3),
+        ("divisive", "k", 1e-8, 1e8),
+    ],
+)
+def test_ranges(layer, name, low, high):
+    for stored, expected in [(-math.inf, low), (math.inf, high)]:
+        params = {key: jnp.full(shape, stored) for key, shape in FORMAT[layer].items()}
+        constants = layers(lrnjax.linen)[layer].apply({"params": params}, method="constants")
+        np.testing.assert_allclose(constants[name], expected, rtol=3e-6)
+
+
+def test_a_zero_weight_is_stored_as_a_finite_number():
+    layer = lrnjax.nnx.DivisiveNorm([1, 0, math.e], learnable="weights")
+    np.testing.assert_array_equal(layer.log_weights[...], [0, -8192, 1])
