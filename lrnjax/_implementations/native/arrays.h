@@ -119,20 +119,31 @@ struct Array {
   static constexpr int kSize = Pack<F>::kSize;
   T* data;
   int64_t size;
+  uint64_t starts;  // how many indices a whole pack can start at
 
   // Part `group` of an array of such parts. A null array stays null.
   Array(const void* all, int64_t group, int64_t size)
-      : data(all ? static_cast<T*>(const_cast<void*>(all)) + group * size : nullptr), size(size) {}
+      : data(all ? static_cast<T*>(const_cast<void*>(all)) + group * size : nullptr), size(size),
+        starts(Max(0, size - kSize + 1)) {}
 
   // The pack that starts at i, with zeros for what lies outside.
   INLINE Pack<F> At(int64_t i) const {
     T padded[kSize];
-    const bool inside = __builtin_expect(i >= 0 && i <= size - kSize, 1);
+    const bool inside = __builtin_expect(static_cast<uint64_t>(i) < starts, 1);
     return Load(inside ? data + i : Pad(data, size, i, padded));
   }
 
+  // The hardware's own prefetching falls behind a loop that does this much work for each line.
+  INLINE void Prefetch(int64_t i) const {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(data) + i * sizeof(T);
+    for (unsigned byte = 0; byte < kSize * sizeof(T); byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + byte));
+    }
+  }
+
   // Writes the pack at i, but nothing from `end` on.
-  INLINE void Put(int64_t i, int64_t end, Pack<F> a) const {
+  INLINE void Put(int64_t i, int64_t end, Pack<F> a, int64_t next) const {
+    Prefetch(i + next);
     T whole[kSize];
     const bool inside = __builtin_expect(i <= end - kSize, 1);
     Store(inside ? data + i : whole, a);

@@ -1,4 +1,4 @@
-// scale^-beta for a pack, and 0 where the scale is 0.
+// scale^-beta for a pack. Where the scale is 0 the result means nothing: callers drop it.
 #pragma once
 
 #include <limits>
@@ -12,16 +12,20 @@ constexpr F kInfinity = std::numeric_limits<F>::infinity();
 
 // Subnormals count as 0, as they do in XLA.
 template <class F>
-INLINE Mask<F> IsZero(Pack<F> s) {
-  constexpr F kLeast = std::numeric_limits<F>::min();
-  return s < kLeast;
-}
+constexpr F kLeast = std::numeric_limits<F>::min();
+template <class F>
+INLINE Mask<F> IsZero(Pack<F> s) { return s < kLeast<F>; }
 
-// s^-0.75: cubes a rough fourth root, and corrects its error e by two terms of (1 - e)^-0.75.
+// s^-0.75: cubes a rough s^-0.25, and corrects it by how far its square is from s^-0.5. At infinity
+// the correction is NaN, which becomes 0. The constants centre the error, which is below 6e-7.
 INLINE Pack<float> ThreeQuarters(Pack<float> s) {
-  const Pack<float> root = RoughRsqrt(s * RoughRsqrt(s)), square = root * root;
-  const Pack<float> e = 1 - s * square * square, cube = square * root;
-  return Drop(s == kInfinity<float>, cube + cube * e * (0.75f + 0.65625f * e));
+#ifdef __AVX512F__  // square roots are slow at this width, and the rough ones have 14 bits
+  const Pack<float> root = NanToZero(RoughRsqrt(s * RoughRsqrt(s))), square = root * root;
+  return square * root * NanToZero(1.75f - 0.75f * (s * square * square)) + Drop(s == s, s);
+#else
+  const Pack<float> half = Sqrt(s), root = RoughRsqrt(half), square = root * root;
+  return square * root * NanToZero(2.5000002f - 1.5f * (half * square));
+#endif
 }
 
 // s^p as 2^(p log2 s), for 0 < |p| <= 16.
@@ -44,42 +48,29 @@ INLINE Pack<float> AnyPower(Pack<float> s, float p) {
 }
 
 template <class F>
-class Gain {
- public:
-  explicit Gain(F beta) : beta_(beta), way_(WayFor(beta)) {}
+COLD void LibraryPower(F* lanes, double p) {
+  for (int i = 0; i < Pack<F>::kSize; ++i) lanes[i] = static_cast<F>(__builtin_pow(lanes[i], p));
+}
 
-  INLINE Pack<F> operator()(Pack<F> s) const { return Drop(IsZero(s), Power(s)); }
-
- private:
-  enum Way { kThreeQuarters, kHalf, kOne, kSeries, kLibrary };
-
-  static Way WayFor(F beta) {
-    if (beta == 0.75) return kThreeQuarters;
-    if (beta == 0.5) return kHalf;
-    if (beta == 1) return kOne;
-    return sizeof(F) == 4 && beta != 0 && beta >= -16 && beta <= 16 ? kSeries : kLibrary;
-  }
-
-  INLINE Pack<F> Power(Pack<F> s) const {
-    if constexpr (sizeof(F) == 4) {
-      if (__builtin_expect(way_ == kThreeQuarters, 1)) return ThreeQuarters(s);
-      if (way_ == kSeries) return AnyPower(s, -beta_);
+// Calls loop(gain), with the fastest function gain(s) for this beta.
+template <class F, class Loop>
+INLINE void WithGain(F beta, Loop loop) {
+  using P = Pack<F>;
+  if constexpr (sizeof(F) == 4) {
+    if (beta == 0.75) return loop([](P s) LAMBDA { return ThreeQuarters(s); });
+    if (beta != 0.5 && beta != 0 && beta >= -16 && beta <= 16) {
+      return loop([=](P s) LAMBDA { return AnyPower(s, -beta); });
     }
-    if (way_ == kThreeQuarters) return 1 / (Sqrt(s) * Sqrt(Sqrt(s)));
-    if (way_ == kHalf) return 1 / Sqrt(s);
-    if (way_ == kOne) return 1 / s;
-    F lanes[Pack<F>::kSize];
+  } else if (beta == 0.75) {
+    return loop([](P s) LAMBDA { return 1 / (Sqrt(s) * Sqrt(Sqrt(s))); });
+  }
+  if (beta == 0.5) return loop([](P s) LAMBDA { return 1 / Sqrt(s); });
+  loop([=](P s) LAMBDA {
+    F lanes[P::kSize];
     Store(lanes, s);
-    LibraryPower(lanes, -beta_);
+    LibraryPower(lanes, -beta);
     return Load(lanes);
-  }
-
-  static COLD void LibraryPower(F* lanes, double p) {
-    for (int i = 0; i < Pack<F>::kSize; ++i) lanes[i] = static_cast<F>(__builtin_pow(lanes[i], p));
-  }
-
-  F beta_;
-  Way way_;
-};
+  });
+}
 
 }  // namespace

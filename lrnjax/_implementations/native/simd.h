@@ -11,6 +11,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define STAGE __attribute__((noinline))
 #define COLD __attribute__((noinline, cold))
 #define LAMBDA __attribute__((always_inline))
 
@@ -107,6 +108,15 @@ INLINE Pack<T> Sqrt(Pack<T> a) {
   return a;
 }
 #endif
+
+// For values that are not negative.
+INLINE Pack<float> NanToZero(Pack<float> a) {
+#ifdef X86
+  return EACH(float, X86(max_ps)(a.v[u], Vector<float>{}));
+#else
+  return Keep(a > 0, a);
+#endif
+}
 
 // 1 / sqrt(a), to 11 bits or more.
 INLINE Pack<float> RoughRsqrt(Pack<float> a) {

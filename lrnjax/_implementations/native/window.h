@@ -1,0 +1,142 @@
+// Sums over a window, in a flat array.
+//
+// A neighbour is the same pack loaded again, `stride` elements away. Where a pack meets the end of
+// an axis, a mask drops the lanes whose neighbour lies beyond it. So short axes waste no lanes,
+// nothing is transposed, and every sum is a fresh one that sees only its own window.
+#pragma once
+
+#include "arrays.h"
+#include "job.h"
+
+namespace {
+
+using lrnjax::Axis;
+
+// Follows a pack along one axis.
+template <class F>
+class Walker {
+  static constexpr int kSize = Pack<F>::kSize;
+
+ public:
+  // Lanes of masks for each neighbour. A short axis has a table of them; a long one seldom needs
+  // any, and makes them as it goes.
+  static int64_t TableWidth(Axis axis) {
+    const bool is_short = axis.period <= (1 << 13) / (axis.before + 1 + axis.after);
+    return (is_short ? CeilDiv(axis.period, kSize) * kSize : 0) + kSize;
+  }
+  static int64_t ScratchSize(Axis axis) { return (axis.before + 1 + axis.after) * TableWidth(axis); }
+
+  // Takes ScratchSize(axis) elements from `scratch`.
+  INLINE Walker(Axis axis, F*& scratch)
+      : axis_(axis), step_(kSize % axis.period), width_(TableWidth(axis)),
+        clear_begin_(axis.before * axis.stride),
+        clear_count_(Max(0, axis.period - axis.after * axis.stride - kSize + 1 - clear_begin_)),
+        masks_(reinterpret_cast<Int<F>*>(scratch)) {
+    scratch += ScratchSize(axis);
+    for (int64_t at = 0; width_ > kSize && at < width_; at += kSize) {
+      MakeMasks(axis, at % axis.period, masks_ + at, width_);
+    }
+  }
+
+  INLINE void MoveTo(int64_t i) { at_ = i % axis_.period; }
+  INLINE void Advance() { at_ += at_ + step_ < axis_.period ? step_ : step_ - axis_.period; }
+
+  // The sum of load(i + d * pitch), or of its squares, over the neighbours d that are on the axis.
+  template <bool kSquares, class Loader>
+  INLINE Pack<F> Sum(int64_t i, int64_t pitch, Loader load) {
+    Pack<F> sum = Splat<F>(0);
+    const auto add = [&](Pack<F> v) LAMBDA { sum = kSquares ? sum + v * v : sum + v; };
+    const int64_t last = i + axis_.after * pitch;
+    i -= axis_.before * pitch;
+    if (static_cast<uint64_t>(at_ - clear_begin_) < clear_count_) {
+      do add(load(i)); while ((i += pitch) <= last);
+    } else {
+      const Int<F>* mask = Masks();
+      do add(Keep(Load(mask), load(i))); while (mask += width_, (i += pitch) <= last);
+    }
+    return sum;
+  }
+
+ private:
+  INLINE const Int<F>* Masks() {
+    if (width_ > kSize) return masks_ + at_;
+    if (at_ < made_at_ || at_ > good_until_) {  // they hold while the pack stays within one row
+      MakeMasks(axis_, at_, masks_, width_);
+      made_at_ = at_;
+      good_until_ = Max(at_, at_ - at_ % axis_.stride + axis_.stride - kSize);
+    }
+    return masks_;
+  }
+
+  static __attribute__((noinline)) void MakeMasks(Axis axis, int64_t at, Int<F>* masks,
+                                                  int64_t width) {
+    Int<F> index[kSize];
+    for (int i = 0; i < kSize; ++i) index[i] = i;
+    for (int64_t i = axis.period; i < kSize; ++i) index[i] = index[i - axis.period];
+    const Mask<F> lanes = Load(index);
+    const auto from = [&](int64_t lane) LAMBDA {
+      return lanes > static_cast<Int<F>>(Max(0, Min(lane, kSize)) - 1);
+    };
+    for (int64_t d = -axis.before; d <= axis.after; ++d, masks += width) {
+      // Neighbour d is on the axis for the lanes from `begin` to `end`, and again a period later.
+      const int64_t begin = -Min(d, 0) * axis.stride - at;
+      const int64_t end = axis.period - Max(d, 0) * axis.stride - at;
+      const Mask<F> later = Drop(from(end + axis.period), from(begin + axis.period));
+      Store(masks, Drop(from(end), from(begin)) | later);
+    }
+  }
+
+  const Axis axis_;
+  const int64_t step_, width_;
+  const int64_t clear_begin_;  // the positions from here, so many of them, need no mask
+  const uint64_t clear_count_;
+  Int<F>* const masks_;
+  int64_t at_ = 0, made_at_ = 0, good_until_ = -1;
+};
+
+// A window along one axis, or a box along two.
+template <class F, int kAxes>
+class Window {
+ public:
+  static int64_t ScratchSize(const Axis* axes) {
+    return Walker<F>::ScratchSize(Outer(axes)) + Walker<F>::ScratchSize(axes[kAxes - 1]);
+  }
+
+  INLINE Window(const Axis* axes, bool mirrored, F*& scratch)
+      : outer_(Side(Outer(axes), mirrored), scratch),
+        inner_(Side(axes[kAxes - 1], mirrored), scratch), outer_stride_(axes[0].stride) {}
+
+  // Calls body(i) for each pack from `begin` to `end`, with the window moved there.
+  template <class Body>
+  INLINE void Sweep(int64_t begin, int64_t end, Body body) {
+    inner_.MoveTo(begin);
+    if (kAxes == 2) outer_.MoveTo(begin);
+    for (int64_t i = begin; i < end; i += Pack<F>::kSize) {
+      body(i);
+      inner_.Advance();
+      if (kAxes == 2) outer_.Advance();
+    }
+  }
+
+  // As Walker::Sum, where `pitch` is that of the last axis.
+  template <bool kSquares, class Loader>
+  INLINE Pack<F> Sum(int64_t i, int64_t pitch, Loader load) {
+    const auto row = [&](int64_t j) LAMBDA { return inner_.template Sum<kSquares>(j, pitch, load); };
+    if constexpr (kAxes == 2) {
+      return outer_.template Sum<false>(i, outer_stride_, row);
+    } else {
+      return row(i);
+    }
+  }
+
+ private:
+  static Axis Outer(const Axis* axes) { return kAxes == 2 ? axes[0] : Axis{1, 1, 0, 0}; }
+  static Axis Side(Axis a, bool mirrored) {
+    return mirrored ? Axis{a.stride, a.period, a.after, a.before} : a;
+  }
+
+  Walker<F> outer_, inner_;
+  const int64_t outer_stride_;
+};
+
+}  // namespace
