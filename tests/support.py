@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -15,11 +16,11 @@ import lrnjax
 
 @contextlib.contextmanager
 def skip_if_refused(implementation):
-    """The GPU kernels leave much to `xla`; `native` leaves only boxes over three axes or more."""
+    """The GPU kernels leave much to `xla`; `native` leaves only some sets of several axes."""
     try:
         yield
     except ValueError as error:
-        known = implementation == "pallas" or "at most 2 axes" in str(error)
+        known = implementation == "pallas" or re.search("at most 2 axes|adjacent axes", str(error))
         if known and "cannot run this call" in str(error):
             pytest.skip(str(error))
         raise
@@ -45,6 +46,19 @@ def check_lrn(implementation, x, size, **kwargs):
     for actual, index in [(y, 0), (scale, 1), (cached, 2), (recomputed, 2)]:
         oracle.assert_close(actual, expected[index])
     return y, cached
+
+
+def check_l2(implementation, x, **kwargs):
+    """Checks y, the norm and dx against the oracle. Returns y, dx."""
+    g = oracle.random(x.shape, x.dtype, seed=99)
+    f = functools.partial(lrnjax.l2_normalize, implementation=implementation, **kwargs)
+    run = jax.jit(lambda x, g: (f(x), f(x, return_norm=True)[1], *jax.vjp(f, x)[1](g)))
+    with skip_if_refused(implementation):
+        y, norm, dx = run(x, g)
+    assert y.dtype == dx.dtype == x.dtype
+    for actual, expected in zip((y, norm, dx), oracle.l2_all(x, g, **kwargs), strict=True):
+        oracle.assert_close(actual, expected)
+    return y, dx
 
 
 def run_python(code, *args, **environment):

@@ -5,6 +5,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")  # -O3 only makes the build slower
 
 if(NOT XLA_INCLUDE_DIR)
   find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -21,7 +22,7 @@ target_link_libraries(lrnjax_native PRIVATE Threads::Threads)
 
 # The same kernels, once for each instruction set.
 function(add_kernels isa)
-  add_library(${isa} OBJECT lrn.cc)
+  add_library(${isa} OBJECT lrn.cc l2.cc)
   target_compile_definitions(${isa} PRIVATE ISA=${isa})
   # Without -fno-tree-ter, GCC reorders a pack's interleaved instructions into one long chain.
   target_compile_options(${isa} PRIVATE ${ARGN} -fno-math-errno -ffp-contract=fast

@@ -56,12 +56,19 @@ def objection(op: Operation, x: jax.ShapeDtypeStruct, target: Target, *, named: 
     if any(map(jax.export.is_symbolic_dim, x.shape)):
         return f"it needs a static shape, and this is {x.shape}"
     if isinstance(op, L2):
-        return "it has no L2 kernel"
+        return _l2_objection(op, x.shape)
     if len(_axes(op, x.shape)) > 2:
         return f"its windows span at most 2 axes, and this one spans {len(op.axes)}"
     box = math.prod(w.size for w in op.windows)
     if not named and len(_axes(op, x.shape)) == 2 and box > _LARGEST_BOX:
         return f"it is slower for a box of {box} elements"
+    return None
+
+
+def _l2_objection(op: L2, shape: tuple[int, ...]) -> str | None:
+    between = (shape[axis] for axis in range(op.axes[0], op.axes[-1]) if axis not in op.axes)
+    if any(length > 1 for length in between):
+        return "its norms are over adjacent axes, and these are apart"
     return None
 
 
@@ -83,18 +90,24 @@ def _call(
     op: Operation, results: list[jax.ShapeDtypeStruct], x: jax.Array, *more: jax.Array
 ) -> Sequence[jax.Array]:
     axes = np.array(_axes(op, x.shape), np.int64).ravel()
-    return jax.ffi.ffi_call(_TARGET, results)(_constants(op, x), x, *more, axes=axes, isa=_isa())
+    call = jax.ffi.ffi_call(_TARGET, results)
+    return call(_constants(op, x), x, *more, axes=axes, l2=isinstance(op, L2), isa=_isa())
 
 
-def _axes(op: LRN, shape: tuple[int, ...]) -> list[tuple[int, int, int, int]]:
+def _axes(op: Operation, shape: tuple[int, ...]) -> list[tuple[int, int, int, int]]:
     """Stride, length, before and after, for each axis that has neighbours to sum."""
+    if isinstance(op, L2):
+        stride = math.prod(shape[op.axes[-1] :][1:])
+        return [(stride, math.prod(shape[axis] for axis in op.axes), 0, 0)]
     windows = [w for w in op.windows if w.size > 1] or op.windows[-1:]
     return [(math.prod(shape[w.axis :][1:]), shape[w.axis], w.before, w.after) for w in windows]
 
 
-def _constants(op: LRN, x: jax.Array) -> jax.Array | np.ndarray:
+def _constants(op: Operation, x: jax.Array) -> jax.Array | np.ndarray:
     """One row for each equal part of `x` that has its own constants, which `vmap` can make many."""
     dtype = statistic_dtype(x.dtype)
+    if isinstance(op, L2):
+        return np.array([[op.epsilon, op.slope_at_zero(x.dtype)]], dtype)
     if not op.traced:
         return np.array([op.constants], dtype)
     arrays = [jnp.asarray(c, dtype) for c in op.constants]

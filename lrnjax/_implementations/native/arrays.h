@@ -126,10 +126,11 @@ struct Array {
       : data(all ? static_cast<T*>(const_cast<void*>(all)) + group * size : nullptr), size(size),
         starts(Max(0, size - kSize + 1)) {}
 
-  // The pack that starts at i, with zeros for what lies outside.
+  // The pack that starts at i, with zeros for what lies outside. kWhole says that nothing does.
+  template <bool kWhole = false>
   INLINE Pack<F> At(int64_t i) const {
     T padded[kSize];
-    const bool inside = __builtin_expect(static_cast<uint64_t>(i) < starts, 1);
+    const bool inside = kWhole || __builtin_expect(static_cast<uint64_t>(i) < starts, 1);
     return Load(inside ? data + i : Pad(data, size, i, padded));
   }
 
@@ -142,10 +143,11 @@ struct Array {
   }
 
   // Writes the pack at i, but nothing from `end` on.
+  template <bool kWhole = false>
   INLINE void Put(int64_t i, int64_t end, Pack<F> a, int64_t next) const {
     Prefetch(i + next);
     T whole[kSize];
-    const bool inside = __builtin_expect(i <= end - kSize, 1);
+    const bool inside = kWhole || __builtin_expect(i <= end - kSize, 1);
     Store(inside ? data + i : whole, a);
     if (!inside) std::memcpy(data + i, whole, (end - i) * sizeof(T));
   }

@@ -15,13 +15,14 @@ namespace ffi = xla::ffi;
 namespace lrnjax {
 
 #define DECLARE_KERNELS(isa) \
-  namespace isa { Plan PlanLrn(const Job&); }
+  namespace isa { Plan PlanLrn(const Job&), PlanL2(const Job&); }
 DECLARE_KERNELS(avx512) DECLARE_KERNELS(avx2) DECLARE_KERNELS(baseline)
 
 namespace {
 
 struct Kernels {
   Plan (*lrn)(const Job&);
+  Plan (*l2)(const Job&);
 };
 
 // Null where this processor, or this build, lacks the instruction set.
@@ -35,10 +36,10 @@ Kernels KernelsFor(std::string_view isa) {
   static const bool has_avx512 =
       has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  if ((isa == "avx512" || isa == "best") && has_avx512) return {avx512::PlanLrn};
-  if ((isa == "avx2" || isa == "best") && has_avx2) return {avx2::PlanLrn};
+  if ((isa == "avx512" || isa == "best") && has_avx512) return {avx512::PlanLrn, avx512::PlanL2};
+  if ((isa == "avx2" || isa == "best") && has_avx2) return {avx2::PlanLrn, avx2::PlanL2};
 #endif
-  if (isa == "baseline" || isa == "best") return {baseline::PlanLrn};
+  if (isa == "baseline" || isa == "best") return {baseline::PlanLrn, baseline::PlanL2};
   return {};
 }
 
@@ -56,7 +57,7 @@ Type TypeOf(ffi::DataType type) {
 ffi::Error Normalize(ffi::ThreadPool pool, ffi::AnyBuffer constants, ffi::AnyBuffer x,
                      ffi::RemainingArgs more, ffi::Result<ffi::AnyBuffer> out,
                      ffi::RemainingRets more_out, ffi::Span<const int64_t> axes,
-                     std::string_view isa) {
+                     bool l2, std::string_view isa) {
   const Kernels kernels = KernelsFor(isa);
   if (!kernels.lrn) {
     return ffi::Error::InvalidArgument("lrnjax: this processor lacks " + std::string(isa));
@@ -81,7 +82,7 @@ ffi::Error Normalize(ffi::ThreadPool pool, ffi::AnyBuffer constants, ffi::AnyBuf
   if (more_out.size() > 0) job.statistic = (*more_out.get<ffi::AnyBuffer>(0))->untyped_data();
   job.threads = std::max<int64_t>(1, std::min(pool.num_threads(), total / kLeastPerThread));
 
-  if (RunPlan(job, kernels.lrn(job), pool)) return ffi::Error::Success();
+  if (RunPlan(job, l2 ? kernels.l2(job) : kernels.lrn(job), pool)) return ffi::Error::Success();
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "lrnjax: no memory for the kernel's scratch");
 }
 
@@ -101,6 +102,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(LrnjaxNormalize, lrnjax::Normalize,
                                   .Ret<ffi::AnyBuffer>()
                                   .RemainingRets()
                                   .Attr<ffi::Span<const int64_t>>("axes")
+                                  .Attr<bool>("l2")
                                   .Attr<std::string_view>("isa"));
 
 #pragma GCC visibility pop

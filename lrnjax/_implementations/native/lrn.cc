@@ -70,22 +70,53 @@ class Task {
   }
 
  private:
+  // Unrolls the windows of real nets, if beta is theirs too and the scale cannot be 0.
   static void Run(const Job& job, int64_t index, void* memory) {
     const Tiling t(job);
     F* scratch = static_cast<F*>(memory);
-    Task task(job, t, index / t.tasks, index % t.tasks, scratch);
+    const Task task(job, t, index / t.tasks, index % t.tasks, scratch);
+    if constexpr (sizeof(F) == 4) {
+      const Axis &first = job.axes[0], &last = job.axes[kAxes - 1];
+      const auto is = [&](int before, int after) {
+        return first.before == before && last.before == before && first.after == after &&
+               last.after == after && task.beta_ == 0.75 && task.a_ > 0 && task.k_ >= kLeast<F>;
+      };
+      if (is(1, 1)) return task.Run<Reach<1, 1>>(job, scratch);
+      if constexpr (kAxes == 1) {
+        if (is(2, 2)) return task.Run<Reach<2, 2>>(job, scratch);
+        if (is(0, 1)) return task.Run<Reach<0, 1>>(job, scratch);
+        if (is(1, 0)) return task.Run<Reach<1, 0>>(job, scratch);
+      }
+    }
+    task.Run<AnyReach>(job, scratch);
+  }
+
+  template <class R>
+  void Run(const Job& job, F* scratch) const {
     if (!job.g) {
-      for (int64_t run = 0; run < t.runs; ++run) task.Scale(run), task.Output(run);
+      for (int64_t run = 0; run < t_.runs; ++run) {
+        if constexpr (R::kKnown) {
+          if (IsPlain(run, window_)) {
+            Forward<R>(run);
+            continue;
+          }
+        }
+        Scale<AnyReach>(run), Output(run);
+      }
       return;
     }
     const Window<F, kAxes> mirrored(job.axes, true, scratch);
-    const Ring ring{scratch, scratch + t.ring, t.ring - 1};
-    for (int64_t run = -t.behind; run < t.runs + t.ahead; ++run) {
-      if (t.by_columns ? run >= 0 && run < t.runs : task.Begin(run) >= 0) {
-        if (!job.statistic) task.Scale(run);
-        task.Terms(run, ring);
+    const Ring ring{scratch, scratch + t_.ring, t_.ring - 1};
+    for (int64_t run = -t_.behind; run < t_.runs + t_.ahead; ++run) {
+      if (t_.by_columns ? run >= 0 && run < t_.runs : Begin(run) >= 0) {
+        const bool plain = R::kKnown && IsPlain(run, window_);
+        if (!job.statistic) plain ? Scale<R>(run) : Scale<AnyReach>(run);
+        plain ? Terms<R::kKnown>(run, ring) : Terms<false>(run, ring);
       }
-      if (run >= t.ahead) task.Gradient(run - t.ahead, ring, mirrored);
+      if (const int64_t out = run - t_.ahead; out >= 0) {
+        R::kKnown && IsPlain(out, mirrored) ? Gradient<R>(out, ring, mirrored)
+                                            : Gradient<AnyReach>(out, ring, mirrored);
+      }
     }
   }
 
@@ -111,29 +142,63 @@ class Task {
   int64_t Begin(int64_t run) const { return begin_ + run * t_.pitch; }
   int64_t End(int64_t run) const { return Min(Begin(run) + width_, x_.size); }
 
+  bool IsInside(int64_t run) const {
+    return Begin(run) >= t_.before && End(run) + t_.after + kSize <= x_.size;
+  }
+
+  // A plain run is whole packs, away from the array's ends, so its loops check and call nothing.
+  bool IsPlain(int64_t run, const Window<F, kAxes>& window) const {
+    return width_ % kSize == 0 && IsInside(run) && window.IsReady(Begin(run), End(run));
+  }
+
   // Each stage below is one short loop over a run, since a processor overlaps the rounds of a short
   // loop far better. Each copies what it reads, or its stores would make the compiler reload that.
 
+  // Scale and Output in one, for a plain run. Each root is taken a round before it is needed.
+  template <class R>
+  STAGE void Forward(int64_t run) const {
+    const Array<T> x = x_, y = out_;
+    const Array<F> saved = saved_;
+    const int64_t stride = stride_, begin = Begin(run), end = End(run), next = t_.pitch;
+    const int64_t ahead = t_.after + next;
+    const F a = a_, k = k_;
+    const auto load = [&](int64_t i) LAMBDA { return Load(x.data + i); };
+    const auto finish = [&](int64_t i, Pack<F> root) LAMBDA {
+      y.template Put<true>(i, end, load(i) * FromRoot(root), next);
+    };
+    Window<F, kAxes> window = window_;
+    Pack<F> root = Splat<F>(1);
+    window.Sweep(begin, end, [&](int64_t i) LAMBDA {
+      x.Prefetch(i + ahead);
+      const Pack<F> scale = k + a * window.template Sum<R, true>(i, stride, load), last = root;
+      if (saved.data) saved.template Put<true>(i, end, scale, next);
+      root = Root(scale);
+      if (i > begin) finish(i - kSize, last);
+    });
+    finish(end - kSize, root);
+  }
+
   // The run's scales.
+  template <class R>
   void Scale(int64_t run) const {
-    if (Begin(run) >= t_.before && End(run) + t_.after + kSize <= x_.size) {
-      Scale(run, [x = x_.data](int64_t i) LAMBDA { return Load(x + i); });
+    if (R::kKnown || IsInside(run)) {
+      Scale<R>(run, [x = x_.data](int64_t i) LAMBDA { return Load(x + i); });
     } else {
-      Scale(run, [x = x_](int64_t i) LAMBDA { return x.At(i); });
+      Scale<R>(run, [x = x_](int64_t i) LAMBDA { return x.At(i); });
     }
   }
 
-  template <class Loader>
+  template <class R, class Loader>
   STAGE void Scale(int64_t run, Loader load) const {
     const Array<T> x = x_;
     const int64_t stride = stride_, next = t_.after + t_.pitch;
     const F a = a_, k = k_;
-    const bool unweighted = a == 0;
+    const bool unweighted = !R::kKnown && a == 0;
     F* scales = scales_;
     Window<F, kAxes> window = window_;
     window.Sweep(Begin(run), End(run), [&](int64_t i) LAMBDA {
       x.Prefetch(i + next);
-      Pack<F> sum = window.template Sum<true>(i, stride, load);
+      Pack<F> sum = window.template Sum<R, true>(i, stride, load);
       if (__builtin_expect(unweighted, 0)) sum = Drop(sum == kInfinity<F>, sum);
       Store(scales, k + a * sum);
       scales += kSize;
@@ -159,28 +224,36 @@ class Task {
   }
 
   // What each element adds to its own gradient and to its neighbours'.
+  template <bool kPlain>
   STAGE void Terms(int64_t run, Ring ring) const {
     const Array<T> x = x_, g = g_;
     const Array<F> saved = saved_;
     const int64_t begin = Begin(run), end = End(run), next = t_.pitch;
     const int64_t shift = run * t_.width - begin;
     const F* scales = scales_;
-    WithGain(beta_, [&](auto gain) LAMBDA {
+    const auto loop = [&](auto gain) LAMBDA {
       for (int64_t i = begin; i < end; i += kSize, scales += kSize) {
         g.Prefetch(i + next);
         if (saved.data) saved.Prefetch(i + next), x.Prefetch(i + next);
-        const Pack<F> scale = saved.data ? saved.At(i) : Load(scales);
-        const Pack<F> direct = Drop(IsZero(scale), gain(scale)) * g.At(i);
-        const Pack<F> term = direct * Drop(IsZero(scale), x.At(i) / scale);
+        const Pack<F> scale = saved.data ? saved.template At<kPlain>(i) : Load(scales);
+        // A scale that the caller gives may be 0 whatever k is.
+        const Pack<F> direct = Drop(IsZero(scale), gain(scale)) * g.template At<kPlain>(i);
+        const Pack<F> term = direct * Drop(IsZero(scale), x.template At<kPlain>(i) / scale);
         const int64_t slot = (i + shift) & ring.wrap;
         Store(ring.direct + slot, direct);
         Store(ring.terms + slot, term);
         if (__builtin_expect(slot == 0, 0)) Store(ring.terms + ring.wrap + 1, term);
       }
-    });
+    };
+    if constexpr (kPlain) {
+      loop([](Pack<F> s) LAMBDA { return FromRoot(Root(s)); });
+    } else {
+      WithGain(beta_, loop);
+    }
   }
 
   // dx.
+  template <class R>
   STAGE void Gradient(int64_t run, Ring ring, const Window<F, kAxes>& mirrored) const {
     const Array<T> x = x_, dx = out_;
     const int64_t end = End(run), next = t_.pitch, shift = run * t_.width - Begin(run);
@@ -189,9 +262,10 @@ class Task {
     const auto term = [&](int64_t slot) LAMBDA { return Load(ring.terms + (slot & ring.wrap)); };
     Window<F, kAxes> window = mirrored;
     window.Sweep(Begin(run), end, [&](int64_t i) LAMBDA {
-      const Pack<F> spread = window.template Sum<false>(i + shift, pitch, term);
+      const auto spread = window.template Sum<typename R::Mirrored, false>(i + shift, pitch, term);
       const Pack<F> direct = Load(ring.direct + ((i + shift) & ring.wrap));
-      dx.Put(i, end, direct + factor * x.At(i) * spread, next);
+      const Pack<F> through_scale = factor * x.template At<R::kKnown>(i) * spread;
+      dx.template Put<R::kKnown>(i, end, direct + through_scale, next);
     });
   }
 

@@ -16,16 +16,20 @@ constexpr F kLeast = std::numeric_limits<F>::min();
 template <class F>
 INLINE Mask<F> IsZero(Pack<F> s) { return s < kLeast<F>; }
 
-// s^-0.75: cubes a rough s^-0.25, and corrects it by how far its square is from s^-0.5. At infinity
-// the correction is NaN, which becomes 0. The constants centre the error, which is below 6e-7.
-INLINE Pack<float> ThreeQuarters(Pack<float> s) {
+// s^-0.75 is FromRoot(Root(s)): two steps, so that a loop can overlap the slow first one. It cubes a
+// rough s^-0.25, and corrects that by how far its square is from s^-0.5. At infinity the correction
+// is NaN, which becomes 0. The constants centre the error, which is below 6e-7.
 #ifdef __AVX512F__  // square roots are slow at this width, and the rough ones have 14 bits
-  const Pack<float> root = NanToZero(RoughRsqrt(s * RoughRsqrt(s))), square = root * root;
-  return square * root * NanToZero(1.75f - 0.75f * (s * square * square)) + Drop(s == s, s);
+INLINE Pack<float> Root(Pack<float> s) {
+  const Pack<float> rough = RoughRsqrt(s), root = s * rough;
+  return Select(s == kInfinity<float>, s, root * (1.5f - 0.5f * (root * rough)));
+}
 #else
-  const Pack<float> half = Sqrt(s), root = RoughRsqrt(half), square = root * root;
-  return square * root * NanToZero(2.5000002f - 1.5f * (half * square));
+INLINE Pack<float> Root(Pack<float> s) { return Sqrt(s); }
 #endif
+INLINE Pack<float> FromRoot(Pack<float> root) {
+  const Pack<float> rough = RoughRsqrt(root), square = rough * rough;
+  return square * rough * NanToZero(2.5000002f - 1.5f * (root * square));
 }
 
 // s^p as 2^(p log2 s), for 0 < |p| <= 16.
@@ -57,7 +61,7 @@ template <class F, class Loop>
 INLINE void WithGain(F beta, Loop loop) {
   using P = Pack<F>;
   if constexpr (sizeof(F) == 4) {
-    if (beta == 0.75) return loop([](P s) LAMBDA { return ThreeQuarters(s); });
+    if (beta == 0.75) return loop([](P s) LAMBDA { return FromRoot(Root(s)); });
     if (beta != 0.5 && beta != 0 && beta >= -16 && beta <= 16) {
       return loop([=](P s) LAMBDA { return AnyPower(s, -beta); });
     }

@@ -88,6 +88,31 @@ INLINE Pack<T> Drop(Mask<T> m, Pack<T> a) { return EACH(T, ~m.v[u] & (Vector<Int
 template <class T>
 INLINE Pack<T> Select(Mask<T> m, Pack<T> a, Pack<T> b) { return EACH(T, m.v[u] ? a.v[u] : b.v[u]); }
 
+// A vector's two halves, joined by f until one lane is left.
+template <class T, int bytes, class Function>
+INLINE T Fold(Vector<T, bytes> v, Function f) {
+  if constexpr (bytes == sizeof(T)) {
+    return v[0];
+  } else {
+    Vector<T, bytes / 2> halves[2];
+    std::memcpy(halves, &v, bytes);
+    return Fold<T, bytes / 2>(f(halves[0], halves[1]), f);
+  }
+}
+template <class T>
+INLINE T Total(Pack<T> a) {
+  return Fold<T, kBytes>(a.v[0] + a.v[1] + (a.v[2] + a.v[3]), [](auto l, auto r) { return l + r; });
+}
+template <class T>
+INLINE bool Any(Pack<T> mask) { return Total(mask) != 0; }
+
+// So that one formula serves a pack and a scalar.
+INLINE bool Any(bool mask) { return mask; }
+template <class T>
+INLINE T Select(bool mask, T a, T b) { return mask ? a : b; }
+INLINE float Sqrt(float a) { return __builtin_sqrtf(a); }
+INLINE double Sqrt(double a) { return __builtin_sqrt(a); }
+
 #if defined(__AVX512F__)
 #define X86(name) _mm512_##name
 #elif defined(__AVX2__)
@@ -103,7 +128,7 @@ INLINE Pack<double> Sqrt(Pack<double> a) { return EACH(double, X86(sqrt_pd)(a.v[
 template <class T>
 INLINE Pack<T> Sqrt(Pack<T> a) {
   for (Vector<T>& v : a.v) {
-    for (int lane = 0; lane < Pack<T>::kLanes; ++lane) v[lane] = __builtin_sqrt(v[lane]);
+    for (int lane = 0; lane < Pack<T>::kLanes; ++lane) v[lane] = Sqrt(v[lane]);
   }
   return a;
 }

@@ -12,6 +12,15 @@ namespace {
 
 using lrnjax::Axis;
 
+// A window's reach along each axis, where that is known at compile time and its sums are unrolled.
+template <int before, int after>
+struct Reach {
+  static constexpr bool kKnown = before >= 0;
+  static constexpr int kBefore = before, kAfter = after;
+  using Mirrored = Reach<after, before>;
+};
+using AnyReach = Reach<-1, -1>;
+
 // Follows a pack along one axis.
 template <class F>
 class Walker {
@@ -38,26 +47,48 @@ class Walker {
     }
   }
 
+  // Whether the packs from `begin` to `end` need no masks to be made, as a known reach requires.
+  bool IsReady(int64_t begin, int64_t end) const {
+    if (width_ > kSize) return true;
+    const int64_t first = begin % axis_.period - clear_begin_;
+    return first >= 0 && static_cast<uint64_t>(first + end - begin - kSize) < clear_count_;
+  }
+
   INLINE void MoveTo(int64_t i) { at_ = i % axis_.period; }
   INLINE void Advance() { at_ += at_ + step_ < axis_.period ? step_ : step_ - axis_.period; }
 
   // The sum of load(i + d * pitch), or of its squares, over the neighbours d that are on the axis.
-  template <bool kSquares, class Loader>
+  template <class R, bool kSquares, class Loader>
   INLINE Pack<F> Sum(int64_t i, int64_t pitch, Loader load) {
-    Pack<F> sum = Splat<F>(0);
+    Pack<F> sum = load(i);
+    if (kSquares) sum = sum * sum;
     const auto add = [&](Pack<F> v) LAMBDA { sum = kSquares ? sum + v * v : sum + v; };
-    const int64_t last = i + axis_.after * pitch;
-    i -= axis_.before * pitch;
     if (static_cast<uint64_t>(at_ - clear_begin_) < clear_count_) {
-      do add(load(i)); while ((i += pitch) <= last);
+      ForNeighbours<R>([&](int64_t d, int64_t) LAMBDA { add(load(i + d * pitch)); });
     } else {
-      const Int<F>* mask = Masks();
-      do add(Keep(Load(mask), load(i))); while (mask += width_, (i += pitch) <= last);
+      const Int<F>* masks = R::kKnown ? masks_ + at_ : Masks();
+      ForNeighbours<R>([&](int64_t d, int64_t n) LAMBDA {
+        add(Keep(Load(masks + n * width_), load(i + d * pitch)));
+      });
     }
     return sum;
   }
 
  private:
+  // Calls f(d, n) for each neighbour but the element itself, where n is its place in the window.
+  template <class R, class Function>
+  INLINE void ForNeighbours(Function f) const {
+    if constexpr (R::kKnown) {
+#pragma GCC unroll 8
+      for (int d = -R::kBefore; d <= R::kAfter; ++d) {
+        if (d != 0) f(d, d + R::kBefore);
+      }
+    } else {
+      for (int64_t d = -axis_.before; d < 0; ++d) f(d, d + axis_.before);
+      for (int64_t d = 1; d <= axis_.after; ++d) f(d, d + axis_.before);
+    }
+  }
+
   INLINE const Int<F>* Masks() {
     if (width_ > kSize) return masks_ + at_;
     if (at_ < made_at_ || at_ > good_until_) {  // they hold while the pack stays within one row
@@ -106,6 +137,10 @@ class Window {
       : outer_(Side(Outer(axes), mirrored), scratch),
         inner_(Side(axes[kAxes - 1], mirrored), scratch), outer_stride_(axes[0].stride) {}
 
+  bool IsReady(int64_t begin, int64_t end) const {
+    return inner_.IsReady(begin, end) && (kAxes == 1 || outer_.IsReady(begin, end));
+  }
+
   // Calls body(i) for each pack from `begin` to `end`, with the window moved there.
   template <class Body>
   INLINE void Sweep(int64_t begin, int64_t end, Body body) {
@@ -119,11 +154,11 @@ class Window {
   }
 
   // As Walker::Sum, where `pitch` is that of the last axis.
-  template <bool kSquares, class Loader>
+  template <class R, bool kSquares, class Loader>
   INLINE Pack<F> Sum(int64_t i, int64_t pitch, Loader load) {
-    const auto row = [&](int64_t j) LAMBDA { return inner_.template Sum<kSquares>(j, pitch, load); };
+    const auto row = [&](int64_t j) LAMBDA { return inner_.template Sum<R, kSquares>(j, pitch, load); };
     if constexpr (kAxes == 2) {
-      return outer_.template Sum<false>(i, outer_stride_, row);
+      return outer_.template Sum<R, false>(i, outer_stride_, row);
     } else {
       return row(i);
     }
