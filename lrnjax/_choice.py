@@ -33,32 +33,34 @@ def choose_implementation(
 
     Args:
         x: An array or a `jax.ShapeDtypeStruct`, whose device and sharding count too. A tracer
-            does not show its device or its automatic sharding, so ask outside `jit`.
+            shows its mesh but not its device, so ask outside `jit`.
         function: `"local_response_norm"`, whose other arguments these are, or `"l2_normalize"`,
             for which only `axis` counts.
         platform: `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`. The default is where `x` is.
     """
     x = x if isinstance(x, jax.ShapeDtypeStruct) else _checks.array("x", x)
     dtype = _checks.float_dtype("x", x.dtype)
+    _checks.one_of("function", function, ("local_response_norm", "l2_normalize"))
+    _checks.one_of("platform", platform, (None, "cpu", "cuda", "rocm", "tpu"))
     op: Operation
-    if (
-        _checks.one_of("function", function, ("local_response_norm", "l2_normalize"))
-        == "l2_normalize"
-    ):
+    if function == "l2_normalize":
         op = L2(tuple(sorted(_checks.axes("axis", axis, x.ndim))), 0.0)
     else:
         op = describe(x.shape, dtype, size, alpha, beta, k, axis, reduction, before)
 
-    sharding = None if _checks.is_traced(x) else x.sharding
-    placed = sharding is not None and not isinstance(
-        getattr(sharding, "mesh", None), jax.sharding.AbstractMesh
-    )
-    device = next(iter(sharding.device_set if placed else jax.devices()))  # type: ignore[union-attr]
-    shape, partitioned = x.shape, sharding is not None and sharding.num_devices > 1
+    devices = _devices(x)
+    shape, partitioned = x.shape, len(devices) > 1 or _sharding.spans_devices(x)
     if _sharding.shards_are_independent(x, op.axes):
-        shape, partitioned = jax.typeof(x).sharding.shard_shape(shape), False
-    target = _compat.device_target(device, partitioned=partitioned)
-    _checks.one_of("platform", platform, (None, "cpu", "cuda", "rocm", "tpu"))
+        shape, partitioned = _sharding.shard_shape(x), False
+    target = _compat.device_target((devices or jax.devices())[0], partitioned=partitioned)
     if platform is not None and platform != target.platform:
         target = Target(platform, partitioned=partitioned)
     return choose(op, jax.ShapeDtypeStruct(shape, dtype), target, None)
+
+
+def _devices(x: Any) -> list[Any]:
+    """Those that hold `x`, if it tells."""
+    sharding = None if _checks.is_traced(x) else x.sharding
+    if sharding is None or isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return []
+    return list(sharding.device_set)

@@ -3,7 +3,7 @@
 They are those of the constants and weights, and the part of `dx` that comes through a returned
 scale or norm. With `ds` the scale's whole cotangent, and `W` the weighted window sum:
 
-    dk = Σ ds        da = Σ ds * W(x²)        dweights = x² ⋆ ds        dbeta = -Σ g * y * log(scale)
+    dk = Σ ds      da = Σ ds * W(x²)      dweights = x² ⋆ ds      dbeta = -Σ g * y * log(scale)
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from lrnjax import _checks
+from lrnjax import _checks, _sharding
 from lrnjax._formulas import nonzero, rescaled_norm, widen
 from lrnjax._lrn import Ints
 
@@ -72,6 +72,7 @@ def _apply(
 ) -> jax.Array:
     wide = widen(x)
     others = [a for a in range(-x.ndim, 0) if a != channel]
+    gamma, beta = (_sharding.along(v, x, channel) for v in (gamma, beta))
     gamma, beta = (jnp.expand_dims(v.astype(wide.dtype), others) for v in (gamma, beta))
     norm, factor = rescaled_norm(wide, spatial)
     response = norm / factor

@@ -74,7 +74,9 @@ def _lower(
 ) -> Sequence[jax.Array]:
     op, x, *_ = tree.unflatten(operands)
     results = _result_types(*map(jax.typeof, operands), step=step, tree=tree)
-    by_shard = target.partitioned and _sharding.shards_are_independent(x, op.axes)
+    # Pallas refuses an array whose type is sharded, even if that is over a single device.
+    sharded = target.partitioned or _sharding.is_split(x)
+    by_shard = sharded and _sharding.shards_are_independent(x, op.axes)
 
     def run(*operands: jax.Array) -> Sequence[jax.Array]:
         x = jax.ShapeDtypeStruct(operands[-1].shape, operands[-1].dtype)

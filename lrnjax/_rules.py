@@ -16,7 +16,7 @@ from lrnjax import _sharding
 from lrnjax._compat import SymbolicZero
 from lrnjax._cotangents import beyond_the_kernel
 from lrnjax._operations import Operation
-from lrnjax._primitive import bind
+from lrnjax._primitive import Step, bind
 
 
 class Options(NamedTuple):
@@ -28,7 +28,7 @@ class Options(NamedTuple):
 @functools.partial(jax.jit, static_argnums=0)
 def normalize(options: Options, op: Operation, x: jax.Array) -> Any:
     """`y`, or `y` and its statistic, differentiable in `x` and in the arrays in `op`."""
-    results = _any_mode(options, *_sharding.varying_alike((op, x)))
+    results = _any_mode(options, *_sharding.varying_alike((_sharding.whole(op), x)))
     return tuple(results) if options.with_statistic else results[0]
 
 
@@ -37,8 +37,8 @@ def gradient(
     implementation: str | None, op: Operation, x: jax.Array, saved: jax.Array | None, g: jax.Array
 ) -> jax.Array:
     """The backward pass alone."""
-    saved, g = jax.tree.map(lambda v: _sharding.sharded_like(v, x), (saved, g))
-    return bind("backward", implementation, *_sharding.varying_alike((op, x, saved, g)))[0]
+    operands = _sharding.whole(op), *_sharding.sharded_alike((x, saved, g))
+    return bind("backward", implementation, *_sharding.varying_alike(operands))[0]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=[0])
@@ -49,7 +49,7 @@ def _reverse_mode(options: Options, op: Operation, x: jax.Array) -> list[jax.Arr
 
 
 def _forward(options: Options, op: Operation, x: jax.Array) -> tuple[list[jax.Array], Any]:
-    step = "forward" if options.cache or options.with_statistic else "value"
+    step: Step = "forward" if options.cache or options.with_statistic else "value"
     y, *statistic = bind(step, options.implementation, op, x)
     results = [y, *statistic] if options.with_statistic else [y]
     return results, (op, x, statistic[0] if options.cache else None)
@@ -82,11 +82,12 @@ def _any_mode(options: Options, op: Operation, x: jax.Array) -> list[jax.Array]:
 def _jvp(options: Options, primals: Any, tangents: Any) -> Any:
     leaves, tree = jax.tree.flatten(primals)
     moving = {
-        i: t for i, t in enumerate(tree.flatten_up_to(tangents)) if not isinstance(t, SymbolicZero)
+        i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
     }
 
     def of_moving(values: dict[int, jax.Array]) -> list[jax.Array]:
-        return _reverse_mode(options, *tree.unflatten((dict(enumerate(leaves)) | values).values()))
+        op, x = jax.tree.unflatten(tree, [values.get(i, v) for i, v in enumerate(leaves)])
+        return _reverse_mode(options, op, x)
 
     results, pullback = jax.vjp(of_moving, {i: leaves[i] for i in moving})
     return results, jax.linear_transpose(pullback, results)((moving,))[0]
