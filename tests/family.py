@@ -1,0 +1,167 @@
+"""The calls that every transformation is tested on, each with a plain formula to compare with."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+
+import lrnjax
+
+KERNELS = ("native", "pallas")
+CHANNELS = 8
+
+# These programs run once on tiny arrays, so optimizing their machine code only costs time.
+QUICKLY = {"xla_backend_optimization_level": 0}
+
+
+class Case(NamedTuple):
+    """`call(x, p, implementation)` and `plain(x, p)` take NHWC arrays and the `parameters` p."""
+
+    call: Callable
+    plain: Callable
+    parameters: dict
+    axes: tuple  # those along which one element affects another
+    implementations: tuple
+
+
+def plain_divisive(x, weights, axes, beta, k):
+    """y and the scale, from a matrix of taps for each axis."""
+    energy = x * x
+    for axis, size in zip(axes, weights.shape, strict=True):
+        taps = np.stack([np.eye(x.shape[axis], k=i - (size - 1) // 2) for i in range(size)])
+        energy = jnp.tensordot(energy, taps.astype(x.dtype), (axis, 2))
+        energy = jnp.moveaxis(energy, -1, axis)
+    scale = k + jnp.tensordot(energy, weights, weights.ndim)
+    return x * scale**-beta, scale
+
+
+def lrn(sizes, axes, implementations, *, traced=False, return_scale=False, **options):
+    constants = {"alpha": 2.0, "beta": 0.75, "k": 1.5}
+    options |= {"size": sizes, "axis": axes, "return_scale": return_scale}
+
+    def call(x, p, implementation):
+        return lrnjax.local_response_norm(
+            x, **constants | p, **options, implementation=implementation
+        )
+
+    def plain(x, p):
+        alpha, beta, k = (constants | p).values()
+        weights = jnp.full(sizes, alpha / int(np.prod(sizes)), x.dtype)
+        y, scale = plain_divisive(x, weights, axes, beta, k)
+        return (y, scale) if return_scale else y
+
+    parameters = {name: np.float32(c) for name, c in constants.items()} if traced else {}
+    return Case(call, plain, parameters, axes, implementations)
+
+
+def l2(axes, implementations, *, return_norm=False):
+    def call(x, p, implementation):
+        return lrnjax.l2_normalize(
+            x, axis=axes, return_norm=return_norm, implementation=implementation
+        )
+
+    def plain(x, p):
+        norm = jnp.sqrt((x * x).sum(axes, keepdims=True))
+        return (x / norm, norm) if return_norm else x / norm
+
+    return Case(call, plain, {}, axes, implementations)
+
+
+def plain_grn(x, p):
+    gamma, beta = (p[name].reshape(1, 1, 1, -1) for name in ("gamma", "beta"))
+    response = jnp.sqrt((x * x).sum((1, 2), keepdims=True))
+    return gamma * x * response / (response.mean(3, keepdims=True) + 1e-6) + beta + x
+
+
+ON_CPU = ("conv", "xla", "native")
+
+# Windows are even, so that a backward pass that forgets to mirror them is wrong.
+CASES = {
+    "across": lrn((4,), (3,), (*ON_CPU, "pallas")),
+    "recomputed": lrn((4,), (3,), KERNELS, cache_scale=False),
+    "within": lrn((3, 2), (1, 2), ON_CPU, return_scale=True),
+    "traced": lrn((2,), (3,), ON_CPU, traced=True, return_scale=True, cache_scale=False),
+    "l2": l2((3,), ("xla", "native")),
+    "l2_and_norm": l2((1, 2), ("conv", "native"), return_norm=True),
+    "divisive": Case(
+        lambda x, p, implementation: lrnjax.divisive_norm(x, **p, axis=(3, 1)),
+        lambda x, p: plain_divisive(x, axes=(3, 1), **p)[0],
+        {"weights": abs(oracle.random((4, 3))), "beta": np.float32(0.6), "k": np.float32(1.5)},
+        (1, 3),
+        ("conv",),
+    ),
+    "grn": Case(
+        lambda x, p, implementation: lrnjax.global_response_norm(x, **p),
+        plain_grn,
+        {"gamma": oracle.random(CHANNELS, seed=1), "beta": oracle.random(CHANNELS, seed=2)},
+        (1, 2, 3),
+        ("xla",),
+    ),
+}
+
+
+def each(*names, on=(*ON_CPU, "pallas")):
+    """Runs a test for each `name` of a case (default: all) and `implementation` that it has."""
+    pairs = [(n, i) for n in names or CASES for i in CASES[n].implementations if i in on]
+    return pytest.mark.parametrize(("name", "implementation"), pairs, indirect=["implementation"])
+
+
+def function(name, implementation):
+    return functools.partial(CASES[name].call, implementation=implementation)
+
+
+def with_gradients(f):
+    """`(x, p, g)` to the results of `f`, `dx` and `dp`."""
+
+    def step(x, p, g):
+        results, pullback = jax.vjp(f, x, p)
+        return results, *pullback(g)
+
+    return step
+
+
+def arguments(name, shape):
+    """`x`, the parameters, and a random cotangent for each result.
+
+    That of `y` leans towards `x`, or a parameter's gradient would be a sum that cancels.
+    """
+    x, p = oracle.random(shape), CASES[name].parameters
+    results, tree = jax.tree.flatten(jax.eval_shape(CASES[name].plain, x, p))
+    g, *others = (oracle.random(r.shape, seed=i + 1) for i, r in enumerate(results))
+    return x, p, tree.unflatten([g + x, *others])
+
+
+def run(f, *args):
+    return jax.jit(f, compiler_options=QUICKLY)(*args)
+
+
+def in_float64(f, *args):
+    with jax.enable_x64():
+        return jax.device_get(run(f, *jax.tree.map(lambda v: np.asarray(v, np.float64), args)))
+
+
+@functools.cache
+def expected_step(name, shape):
+    return in_float64(with_gradients(CASES[name].plain), *arguments(name, shape))
+
+
+def assert_all_close(actual, expected):
+    jax.tree.map(oracle.assert_close, actual, expected)
+
+
+def kernel_calls(lowered):
+    """For each call of a kernel in a lowered program, the shapes of its results."""
+    text = lowered.as_text("hlo")
+    calls = re.findall(r'= (.*) custom-call\(.*custom_call_target="(?:lrnjax|mosaic_gpu)', text)
+    return [shapes(results) for results in calls]
+
+
+def shapes(hlo):
+    found = re.findall(r"\b(?:b?f|s|u)\d+\[([\d,]*)\]", hlo)
+    return [tuple(int(n) for n in shape.split(",") if n) for shape in found]
