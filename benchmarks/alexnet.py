@@ -41,11 +41,14 @@ def apply(params: Params, x: jax.Array, norm: Norm) -> jax.Array:
     return x @ params[-1][0] + params[-1][1][None]
 
 
-def train_step(params: Params, x: jax.Array, labels: jax.Array, norm: Norm) -> Params:
-    """One step of SGD on the cross-entropy."""
+def train_step(
+    params: Params, x: jax.Array, labels: jax.Array, norm: Norm
+) -> tuple[Params, jax.Array]:
+    """One step of SGD on the cross-entropy. Returns the new parameters and the loss."""
 
     def loss(params: Params) -> jax.Array:
-        log_p = jax.nn.log_softmax(apply(params, x, norm))
+        log_p = jax.nn.log_softmax(apply(params, x, norm).astype(jnp.float32))
         return -jnp.take_along_axis(log_p, labels[:, None], axis=1).mean()
 
-    return jax.tree.map(lambda p, g: p - 0.01 * g, params, jax.grad(loss)(params))
+    value, grads = jax.value_and_grad(loss)(params)
+    return jax.tree.map(lambda p, g: p - 0.01 * g, params, grads), value

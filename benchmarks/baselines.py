@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import lax
@@ -39,12 +38,11 @@ def hand_written(
     return x / (k + alpha / math.prod(window) * total) ** beta
 
 
-def both_ways(norm: Norm, *, return_saved: bool = False) -> Callable[..., tuple[Any, ...]]:
-    """`(x, g) -> (y, dx)`. Returning the saved scale too lets its buffer be recycled."""
+def both_ways(norm: Norm) -> Callable[[jax.Array, jax.Array], tuple[jax.Array, ...]]:
+    """`(x, g) -> (y, dx)`."""
 
-    def passes(x: jax.Array, g: jax.Array) -> tuple[Any, ...]:
+    def passes(x: jax.Array, g: jax.Array) -> tuple[jax.Array, ...]:
         y, pullback = jax.vjp(norm, x)
-        saved = [v for v in jax.tree.leaves(pullback) if v is not x] if return_saved else []
-        return y, *pullback(g), *saved
+        return y, *pullback(g)
 
     return passes

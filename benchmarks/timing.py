@@ -51,20 +51,21 @@ def configure_malloc(*, keep_freed: bool) -> None:
 
 
 def side_by_side(
-    calls: Mapping[Any, Call], *, rounds: int = 5, seconds: float = 0.04
+    calls: Mapping[Any, Call], *, rounds: int = 5, slow_rounds: int = 2, seconds: float = 0.04
 ) -> dict[Any, float]:
     """Seconds for each call: its median within a round, in its best round.
 
     The calls take turns, so that a slow spell of the machine falls on all of them. One that takes
-    over 0.2 s gets two rounds.
+    over 0.2 s gets only `slow_rounds`.
     """
     best = dict.fromkeys(calls, float("inf"))
     for call in calls.values():
         call()
     for done in range(rounds):
         for name, call in calls.items():
-            if done >= 2 and best[name] > 0.2:
+            if done >= slow_rounds and best[name] > 0.2:
                 continue
+            time.sleep(0.005)  # the last contender's threads stop spinning
             times: list[float] = []
             deadline = time.perf_counter() + seconds
             while not times or time.perf_counter() < deadline:

@@ -8,6 +8,7 @@ import numpy as np
 import oracle
 import pytest
 
+from benchmarks import checking
 from benchmarks.gpu import cases, report, schedule
 
 
@@ -56,7 +57,7 @@ def test_a_crash_or_a_hang_loses_only_what_was_not_yet_printed(tmp_path):
 @pytest.mark.parametrize("fault", [{"before": 1}, {"k": np.nan}])
 def test_a_wrong_result_is_refused(fault):
     case = cases.cases("xla", quick=True)[0]
-    x, g = (oracle.random(case.shape, seed=seed) * cases.AMPLITUDE for seed in (0, 1))
+    x, g = (oracle.random(case.shape, seed=seed) * checking.AMPLITUDE for seed in (0, 1))
     y, _, dx = oracle.lrn_all(x, g, **case.kwargs)
     assert cases.check(case, x, g, {"y": [y], "dx": [dx]}, before=None) == 0
     wrong = oracle.lrn_grad(x, g, **case.kwargs | fault)

@@ -6,11 +6,11 @@ import dataclasses
 import itertools
 import math
 import pathlib
-import runpy
 import statistics
 from collections.abc import Callable
 from typing import Any
 
+from benchmarks import checking
 from benchmarks.layers import LAYERS, Layer
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
@@ -28,9 +28,6 @@ PROCESSES = {
     "torch.compile": 4,
     "conv": 2,
 }
-
-# Inputs are this large so that the scale is far from k, and a wrong window shows.
-AMPLITUDE = 100.0
 
 # Takes the GPU to itself, and returns milliseconds for each pass, and what else it found.
 Measure = Callable[[], dict[str, Any]]
@@ -94,20 +91,9 @@ def check(
     case: Case, x: Any, g: Any, results: dict[str, list[Any]], *, before: int | None
 ) -> float:
     """The largest error of each `y` and `dx` against float64, over the largest value."""
-    import numpy as np
-
-    oracle = runpy.run_path(str(ROOT / "tests" / "oracle.py"))
-    y, _, dx = oracle["lrn_all"](x, g, **case.kwargs, axis=case.axis, before=before)
-    errors = [
-        np.abs(np.asarray(actual, np.float64) - expected).max() / np.abs(expected).max()
-        for name, expected in (("y", y), ("dx", dx))
-        for actual in results[name]
-    ]
-    error = float(np.max(errors))
-    # Loose enough for peers that compute in 16 bits. The tests hold lrnjax to its own bounds.
-    if not error < (1e-4 if case.dtype == "float32" else 5e-2):
-        raise ArithmeticError(f"wrong result: off by {error:.1e} of the largest value")
-    return error
+    y, _, dx = checking.oracle.lrn_all(x, g, **case.kwargs, axis=case.axis, before=before)
+    expected = [y] * len(results["y"]) + [dx] * len(results["dx"])
+    return checking.error(results["y"] + results["dx"], expected, case.dtype)
 
 
 def milliseconds(seconds_for: Callable[[int], float], copies: int) -> float:

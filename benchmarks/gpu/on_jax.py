@@ -9,22 +9,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 import lrnjax
 from benchmarks import alexnet
-from benchmarks.gpu.cases import AMPLITUDE, Case, Measure, check, milliseconds
+from benchmarks.baselines import hand_written
+from benchmarks.checking import AMPLITUDE
+from benchmarks.gpu.cases import Case, Measure, check, milliseconds
 from lrnjax._implementations import IMPLEMENTATIONS
 from lrnjax._implementations.pallas.tiles import Tile
 from lrnjax._lrn import describe
-
-
-def hand_written(x: Any, size: int, *, alpha: float, beta: float, k: float, axis: int) -> Any:
-    """What users write."""
-    window, padding = [1] * x.ndim, [(0, 0)] * x.ndim
-    window[axis], padding[axis] = size, ((size - 1) // 2, size // 2)
-    total = lax.reduce_window(x * x, 0.0, lax.add, window, [1] * x.ndim, padding)
-    return x / (k + alpha / size * total) ** beta
 
 
 def prepare(name: str, case: Case) -> Measure:
@@ -120,7 +113,7 @@ def _layer(name: str, case: Case) -> Measure:
 
 def _training(case: Case) -> Measure:
     """A whole step, where a kernel can cost layout copies, or a fusion that XLA would make."""
-    norm: Callable[..., Any] = functools.partial(hand_written, axis=-1)
+    norm: Callable[..., Any] = functools.partial(hand_written, axis=3)
     if case.variant != "jax":
         norm = functools.partial(lrnjax.local_response_norm, implementation=case.variant)
     norm = functools.partial(norm, **case.kwargs)
@@ -130,14 +123,7 @@ def _training(case: Case) -> Measure:
         images = jax.random.normal(jax.random.key(1), (case.batch, 227, 227, 3), case.dtype)
         return params, images, jnp.arange(case.batch)
 
-    def loss(params: Any, images: Any, labels: Any) -> Any:
-        logits = alexnet.apply(params, images, norm).astype(jnp.float32)
-        return -jax.nn.log_softmax(logits)[jnp.arange(case.batch), labels].mean()
-
-    def step(params: Any, images: Any, labels: Any) -> Any:
-        value, grads = jax.value_and_grad(loss)(params, images, labels)
-        return jax.tree.map(lambda p, g: p - 1e-3 * g, params, grads), value
-
+    step = functools.partial(alexnet.train_step, norm=norm)
     make, program = _compile(start), _compile(step, *jax.eval_shape(start))
 
     def measure() -> dict[str, Any]:

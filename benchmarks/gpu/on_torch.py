@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from benchmarks.checking import AMPLITUDE
 from benchmarks.gpu import cudnn
-from benchmarks.gpu.cases import AMPLITUDE, Case, Measure, check, milliseconds
+from benchmarks.gpu.cases import Case, Measure, check, milliseconds
 
 DEVICE = "cpu" if os.environ.get("JAX_PLATFORMS") == "cpu" else "cuda"
 
