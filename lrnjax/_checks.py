@@ -44,10 +44,10 @@ def integer(name: str, value: Any, *, minimum: int | None = None) -> int:
     """A Python or NumPy integer, as an int."""
     if is_traced(value):
         raise TypeError(f"{name} must be a static integer, got {_describe(value)}")
-    if not _is_real_scalar(value) or not jnp.issubdtype(
-        getattr(value, "dtype", type(value)), jnp.integer
-    ):
+    if not _is_real_scalar(value) or isinstance(np.asarray(value).item(), float):
         raise TypeError(f"{name} must be an integer, got {_describe(value)}")
+    if abs(int(value)) >= 2**63:
+        raise ValueError(f"{name} must fit in 64 bits, got {value}")
     _check_minimum(name, value, minimum)
     return operator.index(value)
 
@@ -58,7 +58,10 @@ def number(name: str, value: Any, *, minimum: float | None = None) -> float:
         raise TypeError(f"{name} must be a static number, got {_describe(value)}")
     if not _is_real_scalar(value):
         raise TypeError(f"{name} must be a real scalar, got {_describe(value)}")
-    result = float(value)
+    try:
+        result = float(value)
+    except OverflowError:  # a Python int has no bound
+        result = math.inf
     if not math.isfinite(result):
         raise ValueError(f"{name} must be finite, got {result}")
     _check_minimum(name, result, minimum)

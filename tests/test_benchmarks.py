@@ -14,7 +14,18 @@ TINY = Layer("Tiny", 8, 3, 3, 3, 1e-4, 1.0)
 
 
 def test_the_command_writes_a_table_and_a_plot(tmp_path):
-    arguments = ["--only", "layers", "overhead", "--against", "xla", "--layers", "11x11", "--batches", "1", "--out"]
+    arguments = [
+        "--only",
+        "layers",
+        "overhead",
+        "--against",
+        "xla",
+        "--layers",
+        "11x11",
+        "--batches",
+        "1",
+        "--out",
+    ]
     command = [sys.executable, "-m", "benchmarks", *arguments, tmp_path]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lrnjax import _checks, _compat
-from lrnjax._operations import L2, LRN, Operation, Target, statistic_dtype, statistic_shape
+from lrnjax._operations import L2, Operation, Target, statistic_dtype, statistic_shape
 
 _TARGET = "lrnjax_native"
 _LARGEST_BOX = 225  # the kernel sums a box element by element, while `xla` takes an axis at a time
