@@ -41,7 +41,7 @@ def gain(scale: jax.Array, beta: Constant) -> jax.Array:
     s = nonzero(scale)
     match beta:  # the usual powers are several times faster as roots
         case float(0.75):
-            power = lax.rsqrt(s) * lax.rsqrt(lax.sqrt(s))
+            power = lax.rsqrt(lax.sqrt(s)) ** 3
         case float(0.5):
             power = lax.rsqrt(s)
         case float(1.0):

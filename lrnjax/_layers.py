@@ -187,7 +187,9 @@ class GlobalResponseNorm(Layer):
         return shape[axis]
 
     def _normalize(self, x: jax.Array, variables: Variables) -> Result:
-        return lrnjax.global_response_norm(x, **variables, **_arguments(self))
+        return lrnjax.global_response_norm(
+            x, variables["gamma"], variables["beta"], **_arguments(self)
+        )
 
 
 def _arguments(layer: Layer) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def test_a_named_plain_implementation_lowers_for_any_platform(name, platform):
     [
         ("cpu", {}, "native", "fused kernel for cpu"),
         ("cpu", {"axis": (1, 2)}, "native", "fused kernel for cpu"),
-        ("cpu", {"axis": (1, 2), "size": 21}, "xla", "slower for a box of 441"),
+        ("cpu", {"axis": (1, 2), "size": 21}, "xla", "slower for a window of 441"),
         ("cpu", {"axis": (1, 2, 3)}, "xla", "at most 2 axes"),
         ("tpu", {}, "xla", "not native, as it runs on a CPU, and this call is for tpu"),
         ("rocm", {}, "xla", "not pallas, as it needs an NVIDIA GPU"),

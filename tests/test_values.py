@@ -21,7 +21,8 @@ def test_dtypes_and_layouts(implementation, x64, dtype, shape, axis):
 
 
 @pytest.mark.parametrize(
-    ("size", "before"), [(1, None), (2, None), (2, 1), (4, 2), (5, 0), (5, 4), (11, None), (40, 7)]
+    ("size", "before"),
+    [(1, None), (2, None), (2, 1), (4, 2), (5, 0), (5, 4), (11, None), (31, 30), (40, 7)],
 )
 @pytest.mark.parametrize("axis", [1, 2])
 def test_windows(implementation, size, before, axis):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from lrnjax._formulas import (
 )
 from lrnjax._operations import L2, LRN, Operation, Target, Window
 
-_MOST_SHIFTS = 16  # wider windows are a loop, so that compile time does not grow with them
+_MOST_SHIFTS = 16  # up to here a window is one fusion on a GPU; wider ones take log2(size) passes
 
 
 def objection(op: Operation, x: jax.ShapeDtypeStruct, target: Target, *, named: bool) -> None:
@@ -44,6 +44,7 @@ def backward(
         return l2_backward(op, x, g, saved)
     scale = _scale(op, x) if saved is None else saved
     term = functools.partial(scale_cotangent, beta=op.beta)
+    # A CPU computes each term once. A GPU repeats it for each shift, which saves a temporary.
     if platform == "cpu":
         spread = window_sum(lambda v: v, [term(x, g, scale)], op.mirrored_windows)
     else:
@@ -60,17 +61,29 @@ def window_sum(
 ) -> jax.Array:
     """The sum of `term(*arrays)` over a zero-padded box, one axis at a time."""
     window, *others = windows
-    ndim, length = arrays[0].ndim, arrays[0].shape[window.axis]
-    axis = window.axis % ndim
-    padding = [(window.before, window.after) if i == axis else (0, 0) for i in range(ndim)]
-    if window.size > _MOST_SHIFTS:
-        sizes = [window.size if i == axis else 1 for i in range(ndim)]
-        total = lax.reduce_window(term(*arrays), 0.0, lax.add, sizes, [1] * ndim, padding)
-    else:
+    axis = window.axis % arrays[0].ndim
+    padding = [
+        (window.before, window.after) if i == axis else (0, 0) for i in range(arrays[0].ndim)
+    ]
+
+    def shifted(v: jax.Array, by: int) -> jax.Array:
+        return lax.slice_in_dim(v, by, by + arrays[0].shape[axis], axis=axis)
+
+    if window.size <= _MOST_SHIFTS:
         padded = [jnp.pad(v, padding) for v in arrays]
-        terms = (
-            term(*(lax.slice_in_dim(v, i, i + length, axis=axis) for v in padded))
-            for i in range(window.size)
-        )
-        total = functools.reduce(operator.add, terms)
+        terms = [term(*(shifted(v, i) for v in padded)) for i in range(window.size)]
+    else:  # one run of each power of two in the size; unlike a running sum, nothing is subtracted
+        runs = _doubling_runs(jnp.pad(term(*arrays), padding), axis, window.size)
+        terms = [shifted(v, window.size % width) for width, v in runs if window.size & width]
+    total = functools.reduce(operator.add, terms)
     return window_sum(lambda v: v, [total], others) if others else total
+
+
+def _doubling_runs(v: jax.Array, axis: int, most: int) -> Iterator[tuple[int, jax.Array]]:
+    """For width 1, 2, 4... up to `most`: the sum of `v[i : i + width]` at each `i`."""
+    width = 1
+    yield width, v
+    while 2 * width <= most:
+        v = lax.slice_in_dim(v, 0, -width, axis=axis) + lax.slice_in_dim(v, width, None, axis=axis)
+        width *= 2
+        yield width, v

@@ -17,7 +17,7 @@ from lrnjax import _checks, _compat
 from lrnjax._operations import L2, Operation, Target, statistic_dtype, statistic_shape
 
 _TARGET = "lrnjax_native"
-_LARGEST_BOX = 225  # the kernel sums a box element by element, while `xla` takes an axis at a time
+_LARGEST_WINDOW = 128  # the kernel adds its elements one by one, while `xla` doubles partial sums
 
 
 @functools.cache
@@ -59,9 +59,8 @@ def objection(op: Operation, x: jax.ShapeDtypeStruct, target: Target, *, named: 
         return _l2_objection(op, x.shape)
     if len(_axes(op, x.shape)) > 2:
         return f"its windows span at most 2 axes, and this one spans {len(op.axes)}"
-    box = math.prod(w.size for w in op.windows)
-    if not named and len(_axes(op, x.shape)) == 2 and box > _LARGEST_BOX:
-        return f"it is slower for a box of {box} elements"
+    if not named and (size := math.prod(w.size for w in op.windows)) > _LARGEST_WINDOW:
+        return f"it is slower for a window of {size} elements"
     return None
 
 
