@@ -6,8 +6,12 @@
 
 namespace {
 
-struct F16 { uint16_t bits; };
-struct BF16 { uint16_t bits; };
+struct F16 {
+  uint16_t bits;
+};
+struct BF16 {
+  uint16_t bits;
+};
 
 // The type that T is computed in.
 template <class T>
@@ -17,10 +21,14 @@ using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 template <class Function>
 auto WithType(lrnjax::Type type, Function f) {
   switch (type) {
-    case lrnjax::Type::kF16: return f(F16{});
-    case lrnjax::Type::kBF16: return f(BF16{});
-    case lrnjax::Type::kF32: return f(float{});
-    default: return f(double{});
+    case lrnjax::Type::kF16:
+      return f(F16{});
+    case lrnjax::Type::kBF16:
+      return f(BF16{});
+    case lrnjax::Type::kF32:
+      return f(float{});
+    default:
+      return f(double{});
   }
 }
 
@@ -31,10 +39,14 @@ INLINE V Read(const void* p) {
   return v;
 }
 template <class V>
-INLINE void Write(void* p, V v) { std::memcpy(p, &v, sizeof v); }
+INLINE void Write(void* p, V v) {
+  std::memcpy(p, &v, sizeof v);
+}
 
 template <class T>
-INLINE Pack<T> Load(const T* p) { return EACH(T, Read<Vector<T>>(p + u * Pack<T>::kLanes)); }
+INLINE Pack<T> Load(const T* p) {
+  return EACH(T, Read<Vector<T>>(p + u * Pack<T>::kLanes));
+}
 template <class T>
 INLINE void Store(T* p, Pack<T> a) {
 #pragma GCC unroll 4
@@ -64,7 +76,8 @@ INLINE void StoreWords(uint16_t* p, Bits a) {
   }
 #else
 #pragma GCC unroll 4
-  for (int u = 0; u < kVectors; ++u) Write(p + u * kLanes32, __builtin_convertvector(a.v[u], Halves));
+  for (int u = 0; u < kVectors; ++u)
+    Write(p + u * kLanes32, __builtin_convertvector(a.v[u], Halves));
 #endif
 }
 
@@ -123,7 +136,8 @@ struct Array {
 
   // Part `group` of an array of such parts. A null array stays null.
   Array(const void* all, int64_t group, int64_t size)
-      : data(all ? static_cast<T*>(const_cast<void*>(all)) + group * size : nullptr), size(size),
+      : data(all ? static_cast<T*>(const_cast<void*>(all)) + group * size : nullptr),
+        size(size),
         starts(Max(0, size - kSize + 1)) {}
 
   // The pack that starts at i, with zeros for what lies outside. kWhole says that nothing does.

@@ -1,10 +1,11 @@
 // The library's face: XLA's buffers become a Job, for the kernel of the chosen instruction set.
+#include "xla/ffi/api/ffi.h"
+
 #include <algorithm>
 #include <string>
 
 #include "job.h"
 #include "threads.h"
-#include "xla/ffi/api/ffi.h"
 
 #ifdef LRNJAX_X86
 #include <cpuid.h>
@@ -14,9 +15,13 @@ namespace ffi = xla::ffi;
 
 namespace lrnjax {
 
-#define DECLARE_KERNELS(isa) \
-  namespace isa { Plan PlanLrn(const Job&), PlanL2(const Job&); }
-DECLARE_KERNELS(avx512) DECLARE_KERNELS(avx2) DECLARE_KERNELS(baseline)
+#define DECLARE_KERNELS(isa)                    \
+  namespace isa {                               \
+  Plan PlanLrn(const Job&), PlanL2(const Job&); \
+  }
+DECLARE_KERNELS(avx512)
+DECLARE_KERNELS(avx2)
+DECLARE_KERNELS(baseline)
 
 namespace {
 
@@ -56,8 +61,8 @@ Type TypeOf(ffi::DataType type) {
 // `axes` holds stride, length, before and after for each window.
 ffi::Error Normalize(ffi::ThreadPool pool, ffi::AnyBuffer constants, ffi::AnyBuffer x,
                      ffi::RemainingArgs more, ffi::Result<ffi::AnyBuffer> out,
-                     ffi::RemainingRets more_out, ffi::Span<const int64_t> axes,
-                     bool l2, std::string_view isa) {
+                     ffi::RemainingRets more_out, ffi::Span<const int64_t> axes, bool l2,
+                     std::string_view isa) {
   const Kernels kernels = KernelsFor(isa);
   if (!kernels.lrn) {
     return ffi::Error::InvalidArgument("lrnjax: this processor lacks " + std::string(isa));
@@ -83,7 +88,8 @@ ffi::Error Normalize(ffi::ThreadPool pool, ffi::AnyBuffer constants, ffi::AnyBuf
   job.threads = std::max<int64_t>(1, std::min(pool.num_threads(), total / kLeastPerThread));
 
   if (RunPlan(job, l2 ? kernels.l2(job) : kernels.lrn(job), pool)) return ffi::Error::Success();
-  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "lrnjax: no memory for the kernel's scratch");
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                    "lrnjax: no memory for the kernel's scratch");
 }
 
 }  // namespace

@@ -23,9 +23,9 @@ struct Job {
   Axis axes[2];              // in memory order
   const void* constants;     // for each group: a, beta, k; or for L2 epsilon, slope at zero
   const void* x;
-  const void* g;   // null in the forward pass
-  void* statistic; // the scale or norm: written forward, read backward; may be null
-  void* out;       // y or dx
+  const void* g;    // null in the forward pass
+  void* statistic;  // the scale or norm: written forward, read backward; may be null
+  void* out;        // y or dx
   int threads;
 };
 

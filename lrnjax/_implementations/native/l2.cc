@@ -30,7 +30,9 @@ class Row {
 
   // Calls f(slot, line) for each Value that the lines need, where `line` indexes the norms.
   template <class Function>
-  INLINE void ForValues(Function f) const { f(0, line_); }
+  INLINE void ForValues(Function f) const {
+    f(0, line_);
+  }
 
   // Calls f(slot, i) for each pack of elements.
   template <class Function>
@@ -83,7 +85,9 @@ class Columns {
   }
 
   template <class Function>
-  INLINE void ForPacks(Function f) const { ForRows(begin_, begin_ + axis_.period, f); }
+  INLINE void ForPacks(Function f) const {
+    ForRows(begin_, begin_ + axis_.period, f);
+  }
 
   template <class Term>
   INLINE void Sum(Value* sums, Term term) const {
@@ -91,9 +95,8 @@ class Columns {
     ForValues([&](int64_t slot, int64_t) LAMBDA { sums[slot] = Splat<F>(0); });
     for (int64_t i = begin_, end = i + axis_.period; i < end; i += kBlock * axis_.stride) {
       ForValues([&](int64_t slot, int64_t) LAMBDA { parts[slot] = Splat<F>(0); });
-      ForRows(i, Min(end, i + kBlock * axis_.stride), [&](int64_t slot, int64_t j) LAMBDA {
-        parts[slot] = parts[slot] + term(slot, j);
-      });
+      ForRows(i, Min(end, i + kBlock * axis_.stride),
+              [&](int64_t slot, int64_t j) LAMBDA { parts[slot] = parts[slot] + term(slot, j); });
       ForValues([&](int64_t slot, int64_t) LAMBDA { sums[slot] = sums[slot] + parts[slot]; });
     }
   }
@@ -103,9 +106,7 @@ class Columns {
     norms.Put(line, line_ + width_, v, 0);
   }
 
-  INLINE int64_t End(int64_t limit) const {
-    return width_ < axis_.stride ? row_ + width_ : limit;
-  }
+  INLINE int64_t End(int64_t limit) const { return width_ < axis_.stride ? row_ + width_ : limit; }
 
  private:
   template <class Function>
@@ -133,9 +134,13 @@ struct Kernel {
   int64_t limit;  // the end of this task's elements
 
   template <class V>
-  static INLINE V OrOne(V v) { return Select(v == 0, V{} + 1, v); }
+  static INLINE V OrOne(V v) {
+    return Select(v == 0, V{} + 1, v);
+  }
   template <class V, class Least>
-  static INLINE V AtLeast(V v, Least least) { return Select(v < least, V{} + least, v); }
+  static INLINE V AtLeast(V v, Least least) {
+    return Select(v < least, V{} + least, v);
+  }
 
   template <class Lines>
   INLINE void Forward(const Lines& lines) const {
@@ -149,7 +154,7 @@ struct Kernel {
     // Where the squares may have overflowed or underflowed, sum again times a power of two.
     bool rescaled = false;
     lines.ForValues([&](int64_t slot, int64_t) LAMBDA {
-      const auto small = sums[slot] < 1 / kHuge, large = sums[slot] > kHuge;
+      const auto small = sums[slot]<1 / kHuge, large = sums[slot]> kHuge;
       factors[slot] = Select(small, V{} + kHuge, Select(large, V{} + 1 / kHuge, V{} + 1));
       rescaled |= Any(small | large);
     });
@@ -240,7 +245,9 @@ void Run(const Job& job, int64_t task, void*) {
 namespace lrnjax::ISA {
 
 Plan PlanL2(const Job& job) {
-  return WithType(job.type, [&](auto type) { return Plan{Tiling(job).tasks, 0, Run<decltype(type)>}; });
+  return WithType(job.type, [&](auto type) {
+    return Plan{Tiling(job).tasks, 0, Run<decltype(type)>};
+  });
 }
 
 }  // namespace lrnjax::ISA

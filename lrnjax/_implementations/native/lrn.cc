@@ -1,60 +1,14 @@
 // LRN in one pass over memory, for every layout.
 //
-// A task is a sequence of runs: consecutive pieces of the array or, if a window's rows would not
-// fit in the cache, the same few columns of each row. The backward pass computes each element's
-// term once, a few runs ahead of the output, into a ring that stays in the cache.
+// A task takes the array a run at a time (tiling.h). The backward pass computes each element's term
+// once, a few runs ahead of the output, into a ring that stays in the cache.
 #include "arrays.h"
 #include "job.h"
 #include "power.h"
+#include "tiling.h"
 #include "window.h"
 
 namespace {
-
-using lrnjax::Job;
-
-constexpr int64_t kRun = 512;          // elements in a run of consecutive pieces
-constexpr int64_t kColumns = 2048;     // elements in a run of columns, at most
-constexpr int64_t kCached = 1 << 16;   // elements that a window may span and still be in the cache
-constexpr int64_t kLeastTask = 1 << 15;  // elements that are worth waking a thread for
-
-// How a group is cut into tasks and runs. Run r of a task starts at `begin + r * pitch`.
-struct Tiling {
-  bool by_columns;
-  int64_t width, pitch;   // elements in a run, and between runs
-  int64_t runs;           // in a task
-  int64_t across;         // tasks that share a row
-  int64_t tasks;          // in a group
-  int64_t behind, ahead;  // runs whose terms the backward pass needs around its own
-  int64_t before = 0, after = 0;  // elements from one to its first and last neighbours
-  int64_t ring;           // elements: a power of two
-
-  explicit Tiling(const Job& job) {
-    const Axis& axis = job.axes[0];
-    for (int i = 0; i < job.axis_count; ++i) {
-      before += job.axes[i].before * job.axes[i].stride;
-      after += job.axes[i].after * job.axes[i].stride;
-    }
-    const int64_t share = job.elements / CeilDiv(job.threads, job.groups);
-    // Consecutive pieces also repeat each other's edges, which must be a small part of them.
-    by_columns = job.axis_count == 1 && axis.stride >= kRun &&
-                 (before + after > kCached || (job.g && 8 * (before + after) > share));
-    if (by_columns) {
-      const int64_t slabs = job.elements / axis.period;
-      across = Max(CeilDiv(axis.stride, kColumns), CeilDiv(job.threads, slabs * job.groups));
-      width = CeilDiv(CeilDiv(axis.stride, across), 64) * 64;
-      across = CeilDiv(axis.stride, width);
-      pitch = axis.stride, runs = axis.period / axis.stride, tasks = slabs * across;
-      behind = axis.after, ahead = axis.before;
-    } else {
-      const int64_t least = Max(kLeastTask, 8 * (before + after));
-      tasks = Min(Max(1, job.elements / least), 8 * job.threads);
-      if (tasks > job.threads) tasks -= tasks % job.threads;
-      width = pitch = kRun, across = 1, runs = CeilDiv(job.elements, tasks * kRun);
-      behind = CeilDiv(after, kRun), ahead = CeilDiv(before, kRun);
-    }
-    for (ring = 64; ring < (behind + 1 + ahead) * width;) ring *= 2;
-  }
-};
 
 template <class T, int kAxes>
 class Task {
@@ -91,6 +45,7 @@ class Task {
     task.Run<AnyReach>(job, scratch);
   }
 
+  // With a known reach R, the plain runs take the unrolled stages. They give the same bits.
   template <class R>
   void Run(const Job& job, F* scratch) const {
     if (!job.g) {
@@ -114,8 +69,8 @@ class Task {
         plain ? Terms<R::kKnown>(run, ring) : Terms<false>(run, ring);
       }
       if (const int64_t out = run - t_.ahead; out >= 0) {
-        R::kKnown && IsPlain(out, mirrored) ? Gradient<R>(out, ring, mirrored)
-                                            : Gradient<AnyReach>(out, ring, mirrored);
+        R::kKnown&& IsPlain(out, mirrored) ? Gradient<R>(out, ring, mirrored)
+                                           : Gradient<AnyReach>(out, ring, mirrored);
       }
     }
   }
@@ -127,9 +82,13 @@ class Task {
   };
 
   Task(const Job& job, const Tiling& tiling, int64_t group, int64_t index, F*& scratch)
-      : t_(tiling), stride_(job.axes[kAxes - 1].stride), window_(job.axes, false, scratch),
-        x_(job.x, group, job.elements), g_(job.g, group, job.elements),
-        out_(job.out, group, job.elements), saved_(job.statistic, group, job.elements),
+      : t_(tiling),
+        stride_(job.axes[kAxes - 1].stride),
+        window_(job.axes, false, scratch),
+        x_(job.x, group, job.elements),
+        g_(job.g, group, job.elements),
+        out_(job.out, group, job.elements),
+        saved_(job.statistic, group, job.elements),
         scales_(scratch) {
     scratch += t_.width;
     const F* constants = static_cast<const F*>(job.constants) + 3 * group;

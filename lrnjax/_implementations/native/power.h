@@ -14,11 +14,13 @@ constexpr F kInfinity = std::numeric_limits<F>::infinity();
 template <class F>
 constexpr F kLeast = std::numeric_limits<F>::min();
 template <class F>
-INLINE Mask<F> IsZero(Pack<F> s) { return s < kLeast<F>; }
+INLINE Mask<F> IsZero(Pack<F> s) {
+  return s < kLeast<F>;
+}
 
-// s^-0.75 is FromRoot(Root(s)): two steps, so that a loop can overlap the slow first one. It cubes a
-// rough s^-0.25, and corrects that by how far its square is from s^-0.5. At infinity the correction
-// is NaN, which becomes 0. The constants centre the error, which is below 6e-7.
+// s^-0.75 is FromRoot(Root(s)): two steps, so that a loop can overlap the slow first one. It cubes
+// a rough s^-0.25, and corrects that by how far its square is from s^-0.5. At infinity the
+// correction is NaN, which becomes 0. The constants centre the error, which is below 6e-7.
 #ifdef __AVX512F__  // square roots are slow at this width, and the rough ones have 14 bits
 INLINE Pack<float> Root(Pack<float> s) {
   const Pack<float> rough = RoughRsqrt(s), root = s * rough;
@@ -44,8 +46,9 @@ INLINE Pack<float> AnyPower(Pack<float> s, float p) {
   const Pack<float> whole = head * e, rest = (p - head) * e + p * log;
   const Pack<float> n = (whole + rest + 0x1.8p23f) - 0x1.8p23f, f = whole - n + rest;
   const Pack<float> fraction =  // 2^f by its Taylor series
-      1 + f * (0.69314718f + f * (0.24022651f + f * (0.05550411f + f * (9.618129e-3f +
-          f * (1.333356e-3f + f * 1.540353e-4f)))));
+      1 + f * (0.69314718f +
+               f * (0.24022651f + f * (0.05550411f + f * (9.618129e-3f +
+                                                          f * (1.333356e-3f + f * 1.540353e-4f)))));
   const Pack<float> clamped = Select(n < -127, Splat(-127.f), Select(n > 128, Splat(128.f), n));
   const Pack<float> power = fraction * BitCast<float>((Convert<int32_t>(clamped) + 127) << 23);
   return Select(s < kInfinity<float>, power, p < 0 ? Drop(s == s, s) : s);

@@ -59,34 +59,58 @@ INLINE Pack<T> Each(Function f) {
 }
 #define EACH(T, expression) Each<T>([&](int u) LAMBDA { return expression; })
 
-#define OPERATOR(op, Result)                                                                     \
-  template <class T>                                                                             \
-  INLINE auto operator op(Pack<T> a, Pack<T> b) { return EACH(Result, a.v[u] op b.v[u]); }       \
-  template <class T>                                                                             \
-  INLINE auto operator op(Pack<T> a, typename Pack<T>::Scalar b) {                               \
-    return EACH(Result, a.v[u] op b);                                                            \
-  }                                                                                              \
-  template <class T>                                                                             \
-  INLINE auto operator op(typename Pack<T>::Scalar a, Pack<T> b) { return EACH(Result, a op b.v[u]); }
-OPERATOR(+, T) OPERATOR(-, T) OPERATOR(*, T) OPERATOR(/, T)
-OPERATOR(&, T) OPERATOR(|, T) OPERATOR(<<, T) OPERATOR(>>, T)
-OPERATOR(<, Int<T>) OPERATOR(>, Int<T>) OPERATOR(==, Int<T>)
+#define OPERATOR(op, Result)                                       \
+  template <class T>                                               \
+  INLINE auto operator op(Pack<T> a, Pack<T> b) {                  \
+    return EACH(Result, a.v[u] op b.v[u]);                         \
+  }                                                                \
+  template <class T>                                               \
+  INLINE auto operator op(Pack<T> a, typename Pack<T>::Scalar b) { \
+    return EACH(Result, a.v[u] op b);                              \
+  }                                                                \
+  template <class T>                                               \
+  INLINE auto operator op(typename Pack<T>::Scalar a, Pack<T> b) { \
+    return EACH(Result, a op b.v[u]);                              \
+  }
+OPERATOR(+, T)
+OPERATOR(-, T)
+OPERATOR(*, T)
+OPERATOR(/, T)
+OPERATOR(&, T)
+OPERATOR(|, T)
+OPERATOR(<<, T)
+OPERATOR(>>, T)
+OPERATOR(<, Int<T>)
+OPERATOR(>, Int<T>)
+OPERATOR(==, Int<T>)
 #undef OPERATOR
 
 template <class To, class T>
-INLINE Pack<To> BitCast(Pack<T> a) { return EACH(To, a.v[u]); }
+INLINE Pack<To> BitCast(Pack<T> a) {
+  return EACH(To, a.v[u]);
+}
 template <class To, class T>
-INLINE Pack<To> Convert(Pack<T> a) { return EACH(To, __builtin_convertvector(a.v[u], Vector<To>)); }
+INLINE Pack<To> Convert(Pack<T> a) {
+  return EACH(To, __builtin_convertvector(a.v[u], Vector<To>));
+}
 template <class T>
-INLINE Pack<T> Splat(T value) { return EACH(T, value - Vector<T>{}); }
+INLINE Pack<T> Splat(T value) {
+  return EACH(T, value - Vector<T>{});
+}
 
 // Masks act on the bits, where multiplying by 0 would let a NaN through.
 template <class T>
-INLINE Pack<T> Keep(Mask<T> m, Pack<T> a) { return EACH(T, m.v[u] & (Vector<Int<T>>)a.v[u]); }
+INLINE Pack<T> Keep(Mask<T> m, Pack<T> a) {
+  return EACH(T, m.v[u] & (Vector<Int<T>>)a.v[u]);
+}
 template <class T>
-INLINE Pack<T> Drop(Mask<T> m, Pack<T> a) { return EACH(T, ~m.v[u] & (Vector<Int<T>>)a.v[u]); }
+INLINE Pack<T> Drop(Mask<T> m, Pack<T> a) {
+  return EACH(T, ~m.v[u] & (Vector<Int<T>>)a.v[u]);
+}
 template <class T>
-INLINE Pack<T> Select(Mask<T> m, Pack<T> a, Pack<T> b) { return EACH(T, m.v[u] ? a.v[u] : b.v[u]); }
+INLINE Pack<T> Select(Mask<T> m, Pack<T> a, Pack<T> b) {
+  return EACH(T, m.v[u] ? a.v[u] : b.v[u]);
+}
 
 // A vector's two halves, joined by f until one lane is left.
 template <class T, int bytes, class Function>
@@ -104,12 +128,16 @@ INLINE T Total(Pack<T> a) {
   return Fold<T, kBytes>(a.v[0] + a.v[1] + (a.v[2] + a.v[3]), [](auto l, auto r) { return l + r; });
 }
 template <class T>
-INLINE bool Any(Pack<T> mask) { return Total(mask) != 0; }
+INLINE bool Any(Pack<T> mask) {
+  return Total(mask) != 0;
+}
 
 // So that one formula serves a pack and a scalar.
 INLINE bool Any(bool mask) { return mask; }
 template <class T>
-INLINE T Select(bool mask, T a, T b) { return mask ? a : b; }
+INLINE T Select(bool mask, T a, T b) {
+  return mask ? a : b;
+}
 INLINE float Sqrt(float a) { return __builtin_sqrtf(a); }
 INLINE double Sqrt(double a) { return __builtin_sqrt(a); }
 

@@ -33,11 +33,15 @@ class Walker {
     const bool is_short = axis.period <= (1 << 13) / (axis.before + 1 + axis.after);
     return (is_short ? CeilDiv(axis.period, kSize) * kSize : 0) + kSize;
   }
-  static int64_t ScratchSize(Axis axis) { return (axis.before + 1 + axis.after) * TableWidth(axis); }
+  static int64_t ScratchSize(Axis axis) {
+    return (axis.before + 1 + axis.after) * TableWidth(axis);
+  }
 
   // Takes ScratchSize(axis) elements from `scratch`.
   INLINE Walker(Axis axis, F*& scratch)
-      : axis_(axis), step_(kSize % axis.period), width_(TableWidth(axis)),
+      : axis_(axis),
+        step_(kSize % axis.period),
+        width_(TableWidth(axis)),
         clear_begin_(axis.before * axis.stride),
         clear_count_(Max(0, axis.period - axis.after * axis.stride - kSize + 1 - clear_begin_)),
         masks_(reinterpret_cast<Int<F>*>(scratch)) {
@@ -67,9 +71,8 @@ class Walker {
       ForNeighbours<R>([&](int64_t d, int64_t) LAMBDA { add(load(i + d * pitch)); });
     } else {
       const Int<F>* masks = R::kKnown ? masks_ + at_ : Masks();
-      ForNeighbours<R>([&](int64_t d, int64_t n) LAMBDA {
-        add(Keep(Load(masks + n * width_), load(i + d * pitch)));
-      });
+      ForNeighbours<R>([&](int64_t d, int64_t n)
+                           LAMBDA { add(Keep(Load(masks + n * width_), load(i + d * pitch))); });
     }
     return sum;
   }
@@ -135,7 +138,8 @@ class Window {
 
   INLINE Window(const Axis* axes, bool mirrored, F*& scratch)
       : outer_(Side(Outer(axes), mirrored), scratch),
-        inner_(Side(axes[kAxes - 1], mirrored), scratch), outer_stride_(axes[0].stride) {}
+        inner_(Side(axes[kAxes - 1], mirrored), scratch),
+        outer_stride_(axes[0].stride) {}
 
   bool IsReady(int64_t begin, int64_t end) const {
     return inner_.IsReady(begin, end) && (kAxes == 1 || outer_.IsReady(begin, end));
@@ -156,7 +160,8 @@ class Window {
   // As Walker::Sum, where `pitch` is that of the last axis.
   template <class R, bool kSquares, class Loader>
   INLINE Pack<F> Sum(int64_t i, int64_t pitch, Loader load) {
-    const auto row = [&](int64_t j) LAMBDA { return inner_.template Sum<R, kSquares>(j, pitch, load); };
+    const auto row = [&](int64_t j)
+                         LAMBDA { return inner_.template Sum<R, kSquares>(j, pitch, load); };
     if constexpr (kAxes == 2) {
       return outer_.template Sum<R, false>(i, outer_stride_, row);
     } else {
