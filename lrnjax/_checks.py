@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -13,11 +13,17 @@ import numpy as np
 
 from lrnjax._operations import Constant
 
+Ints = int | Sequence[int]
+
 _FLOATS = tuple(np.dtype(t) for t in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64))
 
 
 def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, tuple | list | range)
 
 
 def _describe(value: Any) -> str:
@@ -52,8 +58,10 @@ def integer(name: str, value: Any, *, minimum: int | None = None) -> int:
     return operator.index(value)
 
 
-def number(name: str, value: Any, *, minimum: float | None = None) -> float:
-    """A finite Python or NumPy scalar, as a float."""
+def number(
+    name: str, value: Any, *, minimum: float | None = None, dtype: np.dtype | None = None
+) -> float:
+    """A Python or NumPy scalar that is finite, in `dtype` too, as a float."""
     if is_traced(value):
         raise TypeError(f"{name} must be a static number, got {_describe(value)}")
     if not _is_real_scalar(value):
@@ -64,6 +72,8 @@ def number(name: str, value: Any, *, minimum: float | None = None) -> float:
         result = math.inf
     if not math.isfinite(result):
         raise ValueError(f"{name} must be finite, got {result}")
+    if dtype is not None and abs(result) > float(jnp.finfo(dtype).max):
+        raise ValueError(f"{name} must be finite in {dtype}, got {result}")
     _check_minimum(name, result, minimum)
     return result
 
@@ -71,9 +81,7 @@ def number(name: str, value: Any, *, minimum: float | None = None) -> float:
 def constant(name: str, value: Any, dtype: np.dtype, *, minimum: float | None = None) -> Constant:
     """A number that may be traced. JAX arrays stay arrays, so a new value compiles nothing."""
     if not is_traced(value):
-        concrete = number(name, value, minimum=minimum)
-        if abs(concrete) > float(jnp.finfo(dtype).max):
-            raise ValueError(f"{name} must be finite in {dtype}, got {concrete}")
+        concrete = number(name, value, minimum=minimum, dtype=dtype)
         if not isinstance(value, jax.Array):
             return concrete
     elif not _is_real_scalar(value):
@@ -96,7 +104,7 @@ def one_of(name: str, value: Any, options: Collection[str | None]) -> Any:
 
 def axes(name: str, value: Any, ndim: int) -> tuple[int, ...]:
     """One axis or several distinct ones, as negative indices in the order given."""
-    given = [integer(name, a) for a in (value if isinstance(value, tuple | list) else [value])]
+    given = [integer(name, a) for a in (value if is_sequence(value) else [value])]
     if not given:
         raise ValueError(f"{name} must name at least one axis, got {value!r}")
     if not all(-ndim <= a < ndim for a in given):

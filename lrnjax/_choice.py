@@ -7,8 +7,9 @@ from typing import Any
 import jax
 
 from lrnjax import _checks, _compat, _sharding
+from lrnjax._checks import Ints
 from lrnjax._dispatch import Choice, choose
-from lrnjax._lrn import Ints, Reduction, describe
+from lrnjax._lrn import Reduction, describe
 from lrnjax._operations import L2, Operation, Target
 
 

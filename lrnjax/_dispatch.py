@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 
+from lrnjax import _checks
 from lrnjax._implementations import IMPLEMENTATIONS, KERNELS
 from lrnjax._operations import Operation, Target
 
@@ -15,6 +16,10 @@ class Choice(NamedTuple):
 
     name: str
     reason: str
+
+
+def check_implementation(name: object) -> str | None:
+    return _checks.one_of("implementation", name, (None, *IMPLEMENTATIONS))
 
 
 def choose(op: Operation, x: jax.ShapeDtypeStruct, target: Target, name: str | None) -> Choice:

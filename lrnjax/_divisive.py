@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from lrnjax import _checks, _rules
-from lrnjax._lrn import Ints
+from lrnjax._checks import Ints
 from lrnjax._operations import LRN, Window, statistic_dtype
 
 

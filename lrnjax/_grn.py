@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from lrnjax import _checks, _sharding
+from lrnjax._checks import Ints
 from lrnjax._formulas import nonzero, rescaled_norm, widen
-from lrnjax._lrn import Ints
+from lrnjax._operations import statistic_dtype
 
 
 def global_response_norm(
@@ -49,7 +50,8 @@ def global_response_norm(
         raise ValueError(f"spatial_axes must not include axis={axis}, got {spatial_axes}")
     gamma = _per_channel("gamma", gamma, x.shape[channel])
     beta = _per_channel("beta", beta, x.shape[channel])
-    return _apply(x, gamma, beta, channel, spatial, _checks.number("epsilon", epsilon, minimum=0))
+    epsilon = _checks.number("epsilon", epsilon, minimum=0, dtype=statistic_dtype(x.dtype))
+    return _apply(x, gamma, beta, channel, spatial, epsilon)
 
 
 def _per_channel(name: str, value: ArrayLike, channels: int) -> jax.Array:

@@ -7,8 +7,9 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from lrnjax import _checks, _rules
-from lrnjax._lrn import Ints, check_implementation
-from lrnjax._operations import L2
+from lrnjax._checks import Ints
+from lrnjax._dispatch import check_implementation
+from lrnjax._operations import L2, statistic_dtype
 
 
 def l2_normalize(
@@ -24,7 +25,7 @@ def l2_normalize(
     This is MyCaffe's `GlobResNormLayer` (`axis=1`), and torch's `normalize` (`eps=epsilon`).
     TensorFlow's `l2_normalize` clamps the squared norm, so its `epsilon` is this one squared.
     OpenVINO's `GRN` computes `x / sqrt(‖x‖² + bias)`, which agrees where `‖x‖²` is far above
-    `bias`. Unlike in those, squares that overflow or underflow do not spoil the result.
+    `bias`. Unlike in those, squares that overflow or underflow do not spoil `y`.
 
     An all-zero input gives 0. Its gradient is `g / epsilon`, or 0 where the dtype cannot hold
     `1 / epsilon`, as float16 cannot for the default.
@@ -47,7 +48,7 @@ def l2_normalize(
     x = _checks.array("x", x)
     op = L2(
         tuple(sorted(_checks.axes("axis", axis, x.ndim))),
-        _checks.number("epsilon", epsilon, minimum=0),
+        _checks.number("epsilon", epsilon, minimum=0, dtype=statistic_dtype(x.dtype)),
     )
     options = _rules.Options(
         check_implementation(implementation),

@@ -68,15 +68,11 @@ class Layer:
 
     def _check_settings(self) -> None:
         """Refuses bad settings, and makes the others hashable and comparable."""
-        for name, value in self._settings().items():
-            setattr(self, name, _frozen(value))
+        for name in _own_fields(self):
+            setattr(self, name, _frozen(getattr(self, name)))
         if self.dtype is not None:
             self.dtype = _float_dtype("dtype", self.dtype)
         self.param_dtype = _float_dtype("param_dtype", self.param_dtype)
-
-    def _settings(self) -> dict[str, Any]:
-        names = [field.name for field in dataclasses.fields(self)]
-        return {name: getattr(self, name) for name in names if name not in ("parent", "name")}
 
     def _normalize(self, x: jax.Array, variables: Variables) -> Result:
         raise NotImplementedError
@@ -192,10 +188,16 @@ class GlobalResponseNorm(Layer):
         )
 
 
+def _own_fields(layer: Layer) -> list[str]:
+    """The settings that this file declares, without those of Flax or of a user's subclass."""
+    declaring: Any = next(cls for cls in type(layer).__mro__ if cls.__module__ == __name__)
+    return [field.name for field in dataclasses.fields(declaring)]
+
+
 def _arguments(layer: Layer) -> dict[str, Any]:
     """The settings that are arguments of the layer's function."""
-    own = ("dtype", "param_dtype", "learnable", "num_features")
-    return {name: value for name, value in layer._settings().items() if name not in own}
+    others = ("dtype", "param_dtype", "learnable")
+    return {name: getattr(layer, name) for name in _own_fields(layer) if name not in others}
 
 
 def _frozen(value: Any) -> Any:
@@ -246,6 +248,6 @@ def _encode(start: Any) -> Any:
 
 def _decode(name: str, stored: jax.Array) -> jax.Array:
     low, high = RANGES[name]
-    stored = jnp.asarray(stored, statistic_dtype(stored.dtype))
+    stored = jnp.asarray(stored, statistic_dtype(jnp.result_type(stored)))
     # Clipping comes first: the gradient through an exp that has overflowed is NaN.
     return jnp.exp(jnp.clip(stored, math.log(low) if low else LOG_ZERO, math.log(high)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,10 +10,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from lrnjax import _checks, _rules
-from lrnjax._implementations import IMPLEMENTATIONS
+from lrnjax._checks import Ints
+from lrnjax._dispatch import check_implementation
 from lrnjax._operations import LRN, Window, statistic_dtype
 
-Ints = int | Sequence[int]
 Reduction = Literal["mean", "sum"]
 
 
@@ -109,10 +108,6 @@ def local_response_norm_grad(
     return _rules.gradient(check_implementation(implementation), op, x, scale, g)
 
 
-def check_implementation(implementation: Any) -> str | None:
-    return _checks.one_of("implementation", implementation, (None, *IMPLEMENTATIONS))
-
-
 def describe(
     shape: tuple[int, ...],
     dtype: np.dtype,
@@ -149,7 +144,7 @@ def describe(
 
 
 def _for_each_axis(name: str, value: Any, count: int, *, minimum: int) -> list[int]:
-    values = value if isinstance(value, tuple | list) else [value] * count
+    values = value if _checks.is_sequence(value) else [value] * count
     if len(values) != count:
         raise ValueError(f"{name} must be an int, or {count} of them to match axis, got {value}")
     return [_checks.integer(name, v, minimum=minimum) for v in values]

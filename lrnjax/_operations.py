@@ -107,7 +107,5 @@ class Target:
 
     platform: str  # "cpu", "cuda", "rocm" or "tpu"
     device_kind: str | None = None  # "NVIDIA H100 80GB HBM3"; None if there is no such device here
-    partitioned: bool = (
-        False  # XLA will split the call among devices, which it cannot do to a kernel
-    )
+    partitioned: bool = False  # XLA will split the call among devices
     exporting: bool = False  # for jax.export

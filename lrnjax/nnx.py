@@ -43,7 +43,12 @@ class _Module(_layers.Layer, nnx.Module):
         return self._initial_variables() if isinstance(self, _layers.Learnable) else {}
 
     def _params(self) -> dict[str, jax.Array]:
-        return {name: v[...] for name, v in vars(self).items() if isinstance(v, nnx.Variable)}
+        return {
+            name: v.get_value() for name, v in vars(self).items() if isinstance(v, nnx.Variable)
+        }
+
+    def _settings(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def __call__(self, x: ArrayLike) -> _layers.Result:
         return self._apply(x, self._params())

@@ -86,6 +86,8 @@ def test_lrn(f, kwargs, error, message):
             ValueError,
             "weights must be finite and at least 0, got -2",
         ),
+        (L2, {"epsilon": 1e300}, ValueError, "epsilon must be finite in float32, got 1e+300"),
+        (GRN, {"epsilon": 1e300}, ValueError, "epsilon must be finite in float32, got 1e+300"),
         (DIVISIVE, {"weights": [np.inf]}, ValueError, "weights must be finite"),
         (DIVISIVE, {"weights": X[0]}, ValueError, "for each in axis=-1, got shape (3, 4)"),
         (DIVISIVE, {"weights": []}, ValueError, "weights must have one non-empty axis"),

@@ -25,7 +25,9 @@ def test_docstring_examples():
     assert sum(r.failed for r in results) == 0
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name
+)
 def test_snippets(page, tmp_path, monkeypatch):
     """Top to bottom in one namespace. Some assert their own results."""
     monkeypatch.chdir(tmp_path)

@@ -142,3 +142,11 @@ def test_numpy_scalars_do_not_widen_the_result(implementation, x64):
     )
     assert y.dtype == np.float16
     oracle.assert_close(y, oracle.lrn(x, 4, alpha=2, k=2, before=2))
+
+
+@pytest.mark.parametrize("beta", [0.75, 0.5, 0.6])
+def test_a_traced_k_that_makes_the_scale_negative_shows_as_nan(implementation, beta):
+    f = functools.partial(lrnjax.local_response_norm, beta=beta, implementation=implementation)
+    with skip_if_refused(implementation):
+        y, pullback = jax.vjp(jax.jit(lambda x, k: f(x, k=k)), jnp.ones(3), -1.0)
+    assert np.isnan(y).all() and np.isnan(pullback(jnp.ones(3))[0]).all()

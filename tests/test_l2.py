@@ -96,3 +96,7 @@ def test_gradient_through_the_norm(implementation):
 def test_the_residuals_are_x_and_the_norm():
     pullback = jax.eval_shape(lambda x: jax.vjp(lrnjax.l2_normalize, x)[1], jnp.ones((4, 6)))
     assert sorted(v.shape for v in jax.tree.leaves(pullback)) == [(4, 1), (4, 6)]
+
+
+def test_a_very_long_norm_does_not_drift():
+    check_l2(None, np.full((1_500_000, 2), 0.3, np.float32), axis=0)

@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 import itertools
 import pickle
@@ -454,3 +455,36 @@ def test_wrong_num_features():
 def test_bad_gaussian_weights(size, sigma, message):
     with pytest.raises(ValueError, match=message):
         linen.gaussian_weights(size, sigma)
+
+
+def test_a_subclass_may_add_settings():
+    class InLinen(linen.LocalResponseNorm):
+        gain: np.ndarray = None
+
+        def __call__(self, x):
+            return super().__call__(x) * self.gain.reshape(1, 1, 1, -1)
+
+    @dataclasses.dataclass(eq=False)
+    class InNnx(lrnjax.nnx.LocalResponseNorm):
+        gain: float = 1.0
+
+        def __call__(self, x):
+            return super().__call__(x) * self.gain
+
+    expected = 2 * oracle.lrn(X, alpha=3.0)
+    assert_close(InLinen(alpha=3.0, gain=np.full(6, 2, np.float32)).apply({}, X), expected)
+    assert_close(InNnx(alpha=3.0, gain=2.0)(X), expected)
+    assert InNnx(gain=2.0) != InNnx(gain=3.0)
+
+
+@pytest.mark.parametrize("stored", [0.5, np.float64(0.5)])
+def test_a_variable_may_be_a_plain_number(stored):
+    y = linen.LocalResponseNorm(learnable="alpha").apply({"params": {"log_alpha": stored}}, X)
+    assert_close(y, oracle.lrn(X, alpha=np.exp(0.5)))
+
+
+def test_an_abstract_nnx_layer_differs_from_a_real_one():
+    def make():
+        return lrnjax.nnx.LocalResponseNorm(learnable="k")
+
+    assert nnx.eval_shape(make) != make()

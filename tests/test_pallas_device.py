@@ -16,9 +16,11 @@ from benchmarks.layers import LAYERS
 def test_real_layers(index, last):
     layer, dtype = LAYERS[index], (jnp.float32, jnp.bfloat16, jnp.float16)[index % 3]
     shape, kwargs = layer.shape(3, last), layer.kwargs(last) | {"alpha": 2.0}
+    capability = getattr(jax.devices()[0], "compute_capability", None)
+    if capability != "9.0" or jax.__version_info__ < (0, 11, 2):
+        pytest.skip("needs a Hopper GPU and jax 0.11.2")
     choice = lrnjax.choose_implementation(jax.ShapeDtypeStruct(shape, dtype), **kwargs)
-    if choice.name != "pallas":
-        pytest.skip("needs a Hopper GPU")
+    assert choice.name == "pallas", choice.reason
     x, g = oracle.random(shape, dtype), oracle.random(shape, dtype, seed=1)
     y, _, dx = oracle.lrn_all(x, g, **kwargs)
     for cache_scale in (True, False):

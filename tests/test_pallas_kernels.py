@@ -28,11 +28,11 @@ def on_cpu():
 
 
 @pytest.fixture
-def check(capfd):
+def check(capfd, caplog):
     """Compares kernels with the oracle, on an `x` of shape (outer, channels, inner)."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    # Print races, as 0.11 does: an error raised inside a callback would fail later tests too.
+    # Report races, as 0.11 does: an error raised inside a callback would fail later tests too.
     printing = {"on_race": "warn"} if hasattr(plgpu.InterpretGPUParams, "on_race") else {}
     interpret = plgpu.InterpretGPUParams(detect_races=True, out_of_bounds_reads="raise", **printing)
     jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -61,7 +61,7 @@ def check(capfd):
                 actual = jit(f)(x, g, scale if mode == "cached" else None)
                 oracle.assert_close(actual, dx)
             assert actual.dtype == x.dtype
-        assert "RACE DETECTED" not in capfd.readouterr().out
+        assert "RACE DETECTED" not in capfd.readouterr().out + caplog.text  # printed or logged
 
     return check
 

@@ -10,6 +10,8 @@ import pytest
 from support import check_lrn, skip_if_refused
 
 import lrnjax
+from lrnjax._implementations import PLAIN
+from lrnjax._operations import LRN, Window
 
 DTYPES = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
 
@@ -41,7 +43,7 @@ def test_any_beta(implementation, beta):
         ((2, 9, 8, 5), 3, (1, 2), None),
         ((2, 5, 9, 37), 3, (2, 3), None),
         ((2, 9, 3, 8), (4, 2), (3, 1), (3, 0)),
-        ((7, 6), (3, 1), (0, 1), None),
+        ((7, 6), [3, 1], range(2), None),
         ((2, 20, 21), (19, 3), (1, 2), 1),
         ((4, 5, 6), 3, (0, 1, 2), None),
     ],
@@ -67,6 +69,24 @@ def test_random_calls(implementation, x64, seed):
         reduction=str(rng.choice(["mean", "sum"])),
         before=tuple(rng.integers(n) for n in size),
     )
+
+
+@pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.parametrize(("before", "after"), [(2, 2), (0, 1), (3, 1), (9, 10)])
+def test_the_forms_for_accelerators(name, before, after):
+    x, g = oracle.random((2, 3, 21, 4)), oracle.random((2, 3, 21, 4), seed=1)
+    x[0, 0, 0, 0], x[1, 1, 3:] = np.nan, 0
+    op, module = LRN((Window(-2, before, after),), 0.7, 0.75, 0.0), PLAIN[name]
+
+    @jax.jit
+    def run(x, g):
+        y, scale = module.forward(op, x, save=True, platform="cuda")
+        return y, scale, *(module.backward(op, x, g, s, platform="cuda") for s in (scale, None))
+
+    kwargs = {"before": before, "alpha": 0.7, "k": 0, "axis": 2, "reduction": "sum"}
+    y, scale, dx = oracle.lrn_all(x, g, before + 1 + after, **kwargs)
+    for actual, expected in zip(run(x, g), (y, scale, dx, dx), strict=True):
+        oracle.assert_close(actual, expected)
 
 
 def test_defaults():

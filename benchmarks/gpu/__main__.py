@@ -17,10 +17,8 @@ def pytest_command(quick: bool) -> list[str]:
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
     if quick:
         return [*command, "tests/test_pallas_dispatch.py", "-k", "hopper"]
-    # These never touch the device.
-    for name in ("pallas_kernels", "pallas_copies", "gpu_command"):
-        command.append(f"--ignore=tests/test_{name}.py")
-    return [*command, "tests", *(["-n", "8"] if importlib.util.find_spec("xdist") else [])]
+    files = [f"tests/test_{name}.py" for name in ("pallas_device", "values", "hard_inputs")]
+    return [*command, *files, *(["-n", "8"] if importlib.util.find_spec("xdist") else [])]
 
 
 def main() -> int:

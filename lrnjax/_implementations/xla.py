@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,9 @@ def backward(
 ) -> jax.Array:
     if isinstance(op, L2):
         return l2_backward(op, x, g, saved)
+    narrow = len(op.windows) == 1 and op.windows[0].size <= _MOST_SHIFTS
+    if saved is None and narrow and platform in ("cuda", "rocm", "tpu"):
+        return _backward_from_shifted_inputs(op, x, g)
     scale = _scale(op, x) if saved is None else saved
     term = functools.partial(scale_cotangent, beta=op.beta)
     # A CPU computes each term once. A GPU repeats it for each shift, which saves a temporary.
@@ -53,7 +56,18 @@ def backward(
 
 
 def _scale(op: LRN, x: jax.Array) -> jax.Array:
-    return scale_of(window_sum(lambda v: jnp.square(widen(v)), [x], op.windows), op.a, op.k)
+    return scale_of(window_sum(_square, [x], op.windows), op.a, op.k)
+
+
+def _backward_from_shifted_inputs(op: LRN, x: jax.Array, g: jax.Array) -> jax.Array:
+    """Recomputes each neighbour's scale from `x`, since shifting a scale takes a second fusion."""
+    (window,), (mirrored,) = op.windows, op.mirrored_windows
+    xs = _shifts(x, Window(window.axis, window.size - 1, window.size - 1))
+    squares = [_square(v) for v in xs]
+    scales = [scale_of(_sum(squares[i:][: window.size]), op.a, op.k) for i in range(window.size)]
+    neighbours = zip(xs[window.before :], _shifts(g, mirrored), scales, strict=False)
+    spread = _sum(scale_cotangent(*neighbour, op.beta) for neighbour in neighbours)
+    return input_cotangent(op, x, g, scales[window.after], spread)
 
 
 def window_sum(
@@ -61,29 +75,43 @@ def window_sum(
 ) -> jax.Array:
     """The sum of `term(*arrays)` over a zero-padded box, one axis at a time."""
     window, *others = windows
-    axis = window.axis % arrays[0].ndim
-    padding = [
-        (window.before, window.after) if i == axis else (0, 0) for i in range(arrays[0].ndim)
-    ]
-
-    def shifted(v: jax.Array, by: int) -> jax.Array:
-        return lax.slice_in_dim(v, by, by + arrays[0].shape[axis], axis=axis)
-
     if window.size <= _MOST_SHIFTS:
-        padded = [jnp.pad(v, padding) for v in arrays]
-        terms = [term(*(shifted(v, i) for v in padded)) for i in range(window.size)]
-    else:  # one run of each power of two in the size; unlike a running sum, nothing is subtracted
-        runs = _doubling_runs(jnp.pad(term(*arrays), padding), axis, window.size)
-        terms = [shifted(v, window.size % width) for width, v in runs if window.size & width]
-    total = functools.reduce(operator.add, terms)
+        total = _sum(map(term, *(_shifts(v, window) for v in arrays)))
+    else:
+        total = _sum_by_doubling(term(*arrays), window)
     return window_sum(lambda v: v, [total], others) if others else total
 
 
-def _doubling_runs(v: jax.Array, axis: int, most: int) -> Iterator[tuple[int, jax.Array]]:
-    """For width 1, 2, 4... up to `most`: the sum of `v[i : i + width]` at each `i`."""
-    width = 1
-    yield width, v
-    while 2 * width <= most:
-        v = lax.slice_in_dim(v, 0, -width, axis=axis) + lax.slice_in_dim(v, width, None, axis=axis)
-        width *= 2
-        yield width, v
+def _shifts(v: jax.Array, window: Window) -> list[jax.Array]:
+    """`v` as seen from each place in the window."""
+    padded, length = _pad(v, window), v.shape[window.axis]
+    return [_part(padded, window, i, i + length) for i in range(window.size)]
+
+
+def _sum_by_doubling(v: jax.Array, window: Window) -> jax.Array:
+    """One run for each power of two in the size. Unlike in a running sum, nothing is subtracted."""
+    runs, length, parts = _pad(v, window), v.shape[window.axis], []
+    for width in (2**bit for bit in range(window.size.bit_length())):
+        if half := width // 2:  # runs[i] becomes the sum of `width` elements from i on
+            runs = _part(runs, window, 0, -half) + _part(runs, window, half, None)
+        if window.size & width:
+            start = window.size % width
+            parts.append(_part(runs, window, start, start + length))
+    return _sum(parts)
+
+
+def _pad(v: jax.Array, window: Window) -> jax.Array:
+    reach = (window.before, window.after)
+    return jnp.pad(v, [reach if axis == window.axis else (0, 0) for axis in range(-v.ndim, 0)])
+
+
+def _part(v: jax.Array, window: Window, start: int, stop: int | None) -> jax.Array:
+    return lax.slice_in_dim(v, start, stop, axis=window.axis)
+
+
+def _square(v: jax.Array) -> jax.Array:
+    return jnp.square(widen(v))
+
+
+def _sum(terms: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, terms)

@@ -18,6 +18,7 @@ from lrnjax._operations import L2, Operation, Target, statistic_dtype, statistic
 
 _TARGET = "lrnjax_native"
 _LARGEST_WINDOW = 128  # the kernel adds its elements one by one, while `xla` doubles partial sums
+_LONGEST_NORM = 256**2  # the kernel sums in two levels of 256 terms, while `xla` sums in a tree
 
 
 @functools.cache
@@ -26,7 +27,7 @@ def _library() -> ctypes.CDLL | str:
     # An editable install keeps the library in a second folder of this package.
     paths = [path for folder in __path__ for path in Path(folder).glob("liblrnjax_native.*")]
     if not paths:
-        return "it was not built, which takes a C++17 compiler when lrnjax is installed"
+        return "it was not built, which takes a C++17 compiler (`pip install -v` shows the build)"
     try:
         library = ctypes.CDLL(str(paths[0]))
         jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.LrnjaxNormalize))
@@ -56,18 +57,20 @@ def objection(op: Operation, x: jax.ShapeDtypeStruct, target: Target, *, named: 
     if any(map(jax.export.is_symbolic_dim, x.shape)):
         return f"it needs a static shape, and this is {x.shape}"
     if isinstance(op, L2):
-        return _l2_objection(op, x.shape)
-    if len(_axes(op, x.shape)) > 2:
-        return f"its windows span at most 2 axes, and this one spans {len(op.axes)}"
+        return _l2_objection(op, x.shape, named)
+    if (count := len(_axes(op, x.shape))) > 2:
+        return f"its windows span at most 2 axes, and this one spans {count}"
     if not named and (size := math.prod(w.size for w in op.windows)) > _LARGEST_WINDOW:
         return f"it is slower for a window of {size} elements"
     return None
 
 
-def _l2_objection(op: L2, shape: tuple[int, ...]) -> str | None:
+def _l2_objection(op: L2, shape: tuple[int, ...], named: bool) -> str | None:
     between = (shape[axis] for axis in range(op.axes[0], op.axes[-1]) if axis not in op.axes)
     if any(length > 1 for length in between):
         return "its norms are over adjacent axes, and these are apart"
+    if not named and (length := math.prod(shape[axis] for axis in op.axes)) > _LONGEST_NORM:
+        return f"it is less accurate for a norm of {length} elements"
     return None
 
 

@@ -154,7 +154,8 @@ struct Kernel {
     // Where the squares may have overflowed or underflowed, sum again times a power of two.
     bool rescaled = false;
     lines.ForValues([&](int64_t slot, int64_t) LAMBDA {
-      const auto small = sums[slot]<1 / kHuge, large = sums[slot]> kHuge;
+      const auto small = sums[slot] < 1 / kHuge;
+      const auto large = sums[slot] > kHuge;
       factors[slot] = Select(small, V{} + kHuge, Select(large, V{} + 1 / kHuge, V{} + 1));
       rescaled |= Any(small | large);
     });

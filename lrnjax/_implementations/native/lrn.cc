@@ -69,8 +69,8 @@ class Task {
         plain ? Terms<R::kKnown>(run, ring) : Terms<false>(run, ring);
       }
       if (const int64_t out = run - t_.ahead; out >= 0) {
-        R::kKnown&& IsPlain(out, mirrored) ? Gradient<R>(out, ring, mirrored)
-                                           : Gradient<AnyReach>(out, ring, mirrored);
+        const bool plain = R::kKnown && IsPlain(out, mirrored);
+        plain ? Gradient<R>(out, ring, mirrored) : Gradient<AnyReach>(out, ring, mirrored);
       }
     }
   }

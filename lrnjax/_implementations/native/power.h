@@ -15,7 +15,7 @@ template <class F>
 constexpr F kLeast = std::numeric_limits<F>::min();
 template <class F>
 INLINE Mask<F> IsZero(Pack<F> s) {
-  return s < kLeast<F>;
+  return (s < kLeast<F>)&(s > -kLeast<F>);
 }
 
 // s^-0.75 is FromRoot(Root(s)): two steps, so that a loop can overlap the slow first one. It cubes
@@ -51,7 +51,8 @@ INLINE Pack<float> AnyPower(Pack<float> s, float p) {
                                                           f * (1.333356e-3f + f * 1.540353e-4f)))));
   const Pack<float> clamped = Select(n < -127, Splat(-127.f), Select(n > 128, Splat(128.f), n));
   const Pack<float> power = fraction * BitCast<float>((Convert<int32_t>(clamped) + 127) << 23);
-  return Select(s < kInfinity<float>, power, p < 0 ? Drop(s == s, s) : s);
+  const Pack<float> nan_if_negative = BitCast<float>(BitCast<int32_t>(power) | (s < 0));
+  return Select(s < kInfinity<float>, nan_if_negative, p < 0 ? Drop(s == s, s) : s);
 }
 
 template <class F>

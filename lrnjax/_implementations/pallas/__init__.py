@@ -41,7 +41,9 @@ def objection(op: Operation, x: jax.ShapeDtypeStruct, target: Target, *, named: 
     if len(op.windows) != 1:
         return f"it needs a window along one axis, and this one has {len(op.windows)}"
     if op.traced:
-        return "it needs concrete alpha, beta and k, and these are traced"
+        return (
+            "it needs Python or NumPy numbers for alpha, beta and k, not JAX arrays, traced or not"
+        )
     if x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
         return f"it needs float32, bfloat16 or float16, and x is {x.dtype}"
     if not all(isinstance(n, int) for n in x.shape):

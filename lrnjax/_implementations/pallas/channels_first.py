@@ -1,8 +1,8 @@
 """The kernel for `inner > 1`.
 
 A block takes a strip of pixels from one run of channels and its halo: one copy a channel. A
-thread takes one pixel and walks down the channels. Halos come from L2, where the neighbouring
-block, which runs at about the same time, leaves them.
+thread takes one pixel and walks down the channels. Halos should come from L2, where the
+neighbouring block, which runs at about the same time, leaves them.
 
 Copies must be 16-byte aligned, and with 55 x 55 pixels most channels are not. So the arrays are
 taken as flat, with an element's neighbours at multiples of `inner`. A block fetches the aligned
