@@ -63,7 +63,7 @@ def _tensorflow(layer: Layer, last: bool, x: np.ndarray, g: np.ndarray) -> dict[
     x, g = tf.constant(x), tf.constant(g)
     constants = {"bias": layer.k, "alpha": layer.alpha / layer.size, "beta": 0.75}
     forward = tf.function(lambda x: tf.nn.lrn(x, layer.size // 2, **constants))
-    both = tf.function(lambda x, g: [y := forward(x), *tf.gradients(y, x, g)])
+    both = tf.function(lambda x, g: [y := forward(x), *tf.gradients(y, x, g)], autograph=False)
     return {"forward": lambda: [forward(x)], "backward": lambda: both(x, g)}
 
 
