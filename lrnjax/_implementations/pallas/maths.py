@@ -128,8 +128,12 @@ def _finite_power(base: jax.Array, exponent: float) -> jax.Array:
     m = lax.bitcast_convert_type(bits - (e << 23), jnp.float32)
     e = e.astype(jnp.float32)
     coarse = float((np.float32(exponent).view(np.int32) & np.int32(-256)).view(np.float32))
-    half = jnp.exp2(coarse / 2 * e)  # in halves, so that it overflows only if the result does
-    return half * jnp.exp2((exponent - coarse) * e + exponent * _log2(m)) * half
+    # The whole power of two is built from bits, in halves so that it overflows only if the result
+    # does. `exp2` gets a small argument, since not every back end's is accurate for a large one.
+    n = jnp.minimum(jnp.maximum(coarse / 2 * e, -126.0), 127.0).astype(jnp.int32)
+    half = lax.bitcast_convert_type((n + 127) << 23, jnp.float32)
+    rest = coarse * e - 2 * n.astype(jnp.float32) + (exponent - coarse) * e
+    return half * jnp.exp2(rest + exponent * _log2(m)) * half
 
 
 def _log2(v: jax.Array) -> jax.Array:
