@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import runpy
-import types
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.baselines import Axis, along, pool_padding
+from tests import oracle
 
 Array = np.ndarray
 Results = tuple[Array, ...]
-
-# By its path, since some packages install a `tests` of their own.
-oracle = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "tests/oracle.py")))
 
 
 def _per_channel(v: Array, axis: int) -> Array:

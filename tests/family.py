@@ -9,10 +9,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
 
 import lrnjax
+from tests import oracle
 
 KERNELS = ("native", "pallas")
 CHANNELS = 8

@@ -7,10 +7,10 @@ import subprocess
 import sys
 
 import jax
-import oracle
 import pytest
 
 import lrnjax
+from tests import oracle
 
 # What each kernel leaves to `xla`. Any other refusal fails the test.
 EXPECTED_REFUSALS = {

@@ -3,13 +3,13 @@
 import os
 
 import numpy as np
-import oracle
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import lrnjax.__main__ as command
 from lrnjax import _cpu
 from lrnjax._ops.l2 import native
+from tests import oracle
 
 
 @pytest.fixture

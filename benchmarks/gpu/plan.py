@@ -95,11 +95,9 @@ class Run:
     def tests(self) -> Job:
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
         if self.size == "quick":
-            return Job(
-                "pallas", "tests", [*command, "tests/test_pallas_dispatch.py", "-k", "hopper"]
-            )
-        files = [str(path) for path in sorted(Path("tests").glob("test_pallas*device*.py"))]
-        files += ["tests/test_values.py", "tests/test_hard_inputs.py", "-k", "pallas"]
+            return Job("pallas", "tests", [*command, "tests/gpu/test_dispatch.py", "-k", "hopper"])
+        files = [str(path) for path in sorted(Path("tests/gpu").glob("test_*device.py"))]
+        files += ["tests/ops/lrn", "-k", "pallas"]
         parallel = ["-n", "6"] if importlib.util.find_spec("xdist") else []
         return Job("pallas", "tests", [*command, *files, *parallel])
 

@@ -7,9 +7,9 @@ import re
 
 import jax
 import pytest
-from absent_gpu import compile_for
 
 import lrnjax
+from tests.h100.absent_gpu import compile_for
 
 CALLS = [
     (lrnjax.local_response_norm, (32, 55, 55, 96), -1, "float32"),

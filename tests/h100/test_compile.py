@@ -5,16 +5,16 @@ import math
 import re
 from unittest import mock
 
-import issue_slots
 import jax
 import jax.numpy as jnp
 import pytest
-from absent_gpu import compile_for
 from jax import lax
 
 import lrnjax
 from benchmarks.layers import LAYERS
 from lrnjax._gpu import blocks, kernel
+from tests.h100 import issue_slots
+from tests.h100.absent_gpu import compile_for
 
 ACROSS = [layer for layer in LAYERS if not layer.within]
 MODES = ("forward", "saving", "cached", "recomputing")

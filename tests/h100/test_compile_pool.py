@@ -5,11 +5,11 @@ import re
 
 import jax
 import pytest
-from absent_gpu import compile_for
-from test_compile import DTYPES, SLICED, takes_a_slice_in_place
 
 import lrnjax
 from benchmarks.layers import BLOCKS
+from tests.h100.absent_gpu import compile_for
+from tests.h100.test_compile import DTYPES, SLICED, takes_a_slice_in_place
 
 
 def compile_step(shape, dtype, **kwargs):

@@ -1,9 +1,10 @@
 """`implementation="plain"` converts to ONNX."""
 
 import jax
-import oracle
 import pytest
-from family import CHANNELS, arguments, expected_step, function
+
+from tests import oracle
+from tests.family import CHANNELS, arguments, expected_step, function
 
 SHAPE = (2, 3, 2, CHANNELS)
 

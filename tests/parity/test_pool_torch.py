@@ -2,10 +2,10 @@
 
 import jax
 import numpy as np
-import oracle
 import pytest
 
 import lrnjax
+from tests import oracle
 
 
 @pytest.mark.parametrize("implementation", ["xla", "native"])

@@ -8,9 +8,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from released import surface
 
 from lrnjax import conventions
+from tests.released import surface
 
 ROOT = Path(__file__).parents[2]
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from test_openvino import run
 
 import lrnjax
 from lrnjax import conventions
+from tests.parity.test_openvino import run
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import numpy as np
 from flax import nnx, serialization
 
 import lrnjax
-from released import layers, surface
+from tests.released import layers, surface
 
 HERE = pathlib.Path(__file__).parent
 ROOT = pathlib.Path(lrnjax.__file__).parents[1]

@@ -1,0 +1,145 @@
+"""`jax.export` and the persistent compilation cache, each read back in another process."""
+
+import json
+import pickle
+
+import jax
+import pytest
+from jax import P, export
+
+import lrnjax
+from tests import oracle
+from tests.family import (
+    CASES,
+    CHANNELS,
+    arguments,
+    assert_all_close,
+    expected_step,
+    function,
+    with_gradients,
+)
+from tests.support import run_python
+
+PLATFORMS = ("cpu", "cuda", "tpu")
+SHAPE = (2, 3, 2, CHANNELS)
+
+LOAD = """
+import pathlib, pickle, sys
+sys.modules["lrnjax"] = None  # so that importing it fails
+import jax
+
+def step(serialized, x, p, g):
+    def run(x, p, g):
+        results, pullback = jax.vjp(jax.export.deserialize(serialized).call, x, p)
+        return results, *pullback(g)
+    return jax.device_get(jax.jit(run)(x, p, g))
+
+path = pathlib.Path(sys.argv[1])
+path.write_bytes(pickle.dumps([step(*call) for call in pickle.loads(path.read_bytes())]))
+"""
+
+
+def symbolic(spec):
+    return jax.ShapeDtypeStruct(export.symbolic_shape(spec, like=SHAPE), "float32")
+
+
+def test_a_symbolic_batch_and_its_gradient_load_without_lrnjax(tmp_path):
+    calls = []
+    for name, case in CASES.items():
+        exporter = export.export(jax.jit(function(name, None)), platforms=PLATFORMS)
+        exported = exporter(symbolic("b, ..."), case.parameters)
+        calls.append((exported.serialize(vjp_order=1), *arguments(name, SHAPE)))
+    path = tmp_path / "calls"
+    path.write_bytes(pickle.dumps(calls))
+    run_python(LOAD, path)
+    for name, results in zip(CASES, pickle.loads(path.read_bytes()), strict=True):
+        assert_all_close(results, expected_step(name, SHAPE))
+
+
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [
+        ("across", "conv"),
+        ("within", None),
+        ("l2_and_norm", None),
+        ("divisive", None),
+        ("grn", None),
+        ("gdn", None),
+        ("pool", None),
+    ],
+)
+def test_symbolic_height_and_width(name, implementation):
+    step = jax.jit(with_gradients(function(name, implementation)))
+    x, (_, p, g) = symbolic("b, h, w, _"), arguments(name, SHAPE)
+    if name == "pool":  # the cotangent's height must be solvable from that of x
+        x = symbolic("b, 2 * h + 1, w, _")
+    exported = export.export(step, platforms=PLATFORMS)(
+        x, p, jax.eval_shape(function(name, implementation), x, p)
+    )
+    assert_all_close(exported.call(oracle.random(SHAPE), p, g), expected_step(name, SHAPE))
+
+
+@pytest.mark.parametrize("implementation", ["native"], indirect=True)
+def test_none_leaves_the_kernel_out_of_an_export_only(implementation):
+    step, args = jax.jit(with_gradients(function("across", None))), arguments("across", SHAPE)
+    assert "lrnjax_native" in step.lower(*args).as_text()
+    assert "custom_call" not in export.export(step)(*args).mlir_module()
+    assert "lrnjax_native" in step.lower(*args).as_text()
+
+
+@pytest.mark.parametrize("implementation", ["native"], indirect=True)
+def test_a_named_kernel_is_exported_only_if_allowed(implementation):
+    step = jax.jit(with_gradients(function("across", implementation)))
+    x, p, g = arguments("across", SHAPE)
+    with pytest.raises(ValueError, match="lrnjax_native"):
+        export.export(step)(x, p, g)
+    allowed = [export.DisabledSafetyCheck.custom_call("lrnjax_native")]
+    exported = export.export(step, disabled_checks=allowed)(x, p, g)
+    assert_all_close(exported.call(x, p, g), expected_step("across", SHAPE))
+    with pytest.raises(ValueError, match="this call is for cuda"):
+        export.export(step, platforms=("cpu", "cuda"), disabled_checks=allowed)(x, p, g)
+    with pytest.raises(ValueError, match="needs a static shape"):
+        batch = symbolic("b, ...")
+        export.export(step, disabled_checks=allowed)(batch, p, batch)
+
+
+@pytest.mark.parametrize("spec", [P("i"), P(None, "i")])
+def test_a_sharded_call(spec):
+    mesh, x = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Explicit,)), oracle.random((4, 8))
+    f = jax.jit(lambda x: lrnjax.local_response_norm(x, alpha=2.0))
+    with jax.set_mesh(mesh):
+        sharded = jax.device_put(x, spec)
+        exported = export.export(f, platforms=PLATFORMS)(sharded)
+        y = exported.call(sharded)
+    assert exported.nr_devices == 2 and "lrnjax_native" not in exported.mlir_module()
+    oracle.assert_close(y, oracle.lrn(x, alpha=2.0))
+
+
+TRAIN = """
+import collections, json, sys
+import jax, numpy as np
+import lrnjax
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+events = collections.Counter()
+jax.monitoring.register_event_listener(lambda event, **_: events.update([event.split("/")[-1]]))
+
+def loss(x, alpha):
+    y = lrnjax.l2_normalize(lrnjax.local_response_norm(x, alpha=alpha))
+    return y[:, 0].sum()
+
+x = np.linspace(1, 2, 32, dtype=np.float32).reshape(4, 8)
+step = jax.jit(jax.grad(loss, (0, 1)))
+slopes = [float(step(x, 2.0)[1])]
+with jax.set_mesh(jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Explicit,))):
+    slopes.append(float(step(jax.device_put(x, jax.P("i")), 2.0)[1]))
+print(json.dumps([events["cache_hits"], events["cache_misses"], slopes]))
+"""
+
+
+def test_the_compilation_cache_hits_in_a_second_process(tmp_path):
+    first, second = (json.loads(run_python(TRAIN, tmp_path, PYTHONHASHSEED=s)) for s in "12")
+    assert first[:2] == [0, 2] and second[:2] == [2, 0]
+    assert first[2] == second[2]

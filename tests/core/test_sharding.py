@@ -1,0 +1,333 @@
+"""Arrays split over 8 host devices: the values, the collectives, and what runs on each shard."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType, NamedSharding
+
+import lrnjax
+from lrnjax._core import jax_compat
+from tests import oracle
+from tests.family import (
+    CASES,
+    CHANNELS,
+    KERNELS,
+    QUICKLY,
+    arguments,
+    assert_all_close,
+    each,
+    expected_step,
+    function,
+    in_float64,
+    kernel_calls,
+    shapes,
+    with_gradients,
+)
+
+SHAPE = (4, 8, 4, CHANNELS)
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+MESHES = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (EXPLICIT, AUTO)}
+
+
+def make_mesh(kind, shape=(4, 2)):
+    return jax.make_mesh(shape, ("i", "j"), MESHES[kind], devices=jax.devices("cpu"))
+
+
+def independent(name):
+    """Splits the batch, and another axis too if there is one that the call does not mix."""
+    free = [axis for axis in (1, 2, 3) if axis not in CASES[name].axes]
+    return P("i", *("j" if [axis] == free[:1] else None for axis in (1, 2, 3)))
+
+
+def through_the_window(name):
+    return P("j", *("i" if axis == CASES[name].axes[0] else None for axis in (1, 2, 3)))
+
+
+def placed(name, mesh, spec, shape=SHAPE):
+    def place(v):
+        whole = [None if n == 1 else s for n, s in zip(v.shape, spec, strict=True)]
+        return jax.device_put(v, NamedSharding(mesh, P(*whole)))
+
+    x, p, g = arguments(name, shape)
+    return place(x), jax.device_put(p, NamedSharding(mesh, P())), jax.tree.map(place, g)
+
+
+def collectives(compiled):
+    """Each collective's kind, and the number of elements that it delivers to a device."""
+    kinds = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
+    found = re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
+    return [(kind, sum(map(math.prod, shapes(results)))) for results, kind in found]
+
+
+def check_step(name, step, args):
+    """Checks the results and gradients. Returns the lowered program, and its collectives."""
+    lowered = jax.jit(step).lower(*args)
+    compiled = lowered.compile(QUICKLY)
+    results = compiled(*args)
+    assert_all_close(results, expected_step(name, args[0].shape))
+    assert results[1].sharding.is_equivalent_to(args[0].sharding, 4)
+    return lowered, collectives(compiled)
+
+
+def assert_only_parameters_are_summed(name, implementation, found):
+    size = sum(v.size for v in CASES[name].parameters.values())
+    if (name, implementation) == ("divisive", "conv"):  # it sums small and large terms apart
+        size += CASES[name].parameters["weights"].size
+    assert {kind for kind, _ in found} == ({"all-reduce"} if size else set())
+    results = jax.tree.leaves(expected_step(name, SHAPE)[0])
+    # Once for each axis of the mesh, and each result that the gradient comes through.
+    assert sum(elements for _, elements in found) <= 2 * len(results) * size
+
+
+def assert_kernels_ran(implementation, lowered, shard):
+    sizes = [max(map(math.prod, results)) for results in kernel_calls(lowered)]
+    assert len(sizes) >= 2 if implementation in KERNELS else not sizes
+    assert not sizes or max(sizes) == math.prod(shard)
+
+
+def mapped(f, mesh, spec, **options):
+    return jax.shard_map(f, mesh=mesh, in_specs=(spec, P()), out_specs=spec, **options)
+
+
+@pytest.mark.parametrize("how", ["explicit", "shard_map"])
+@each(on=("conv", "xla", "native"))
+def test_independent_shards_run_alone(name, implementation, how):
+    mesh, spec = make_mesh("explicit" if how == "explicit" else "auto"), independent(name)
+    f, args = function(name, implementation), placed(name, mesh, spec)
+    f = mapped(f, mesh, spec, check_vma=True) if how == "shard_map" else f
+    with jax.set_mesh(mesh):
+        lowered, found = check_step(name, with_gradients(f), args)
+    assert_only_parameters_are_summed(name, implementation, found)
+    assert_kernels_ran(implementation, lowered, args[0].sharding.shard_shape(SHAPE))
+
+
+@each(on=("conv", "xla"))
+def test_automatic_sharding_needs_no_communication(name, implementation):
+    args = placed(name, make_mesh("auto"), independent(name))
+    _, found = check_step(name, with_gradients(function(name, implementation)), args)
+    assert_only_parameters_are_summed(name, implementation, found)
+
+
+@each("across", "traced", "l2", "divisive", "grn", "gdn", "pool", on=("xla", "native"))
+def test_pmap(name, implementation):
+    def step(x, p, g):
+        results, dx, dp = with_gradients(function(name, implementation))(x, p, g)
+        return results, dx, jax.lax.psum(dp, "i")
+
+    x, p, g = arguments(name, SHAPE)
+    x, g = jax.tree.map(lambda v: v[:, None], (x, g))
+    step = jax.pmap(step, "i", in_axes=(0, None, 0), out_axes=(0, 0, None))
+    lowered = step.lower(x, p, g)
+    compiled = lowered.compile(QUICKLY)
+    *arrays, dp = jax.device_get(compiled(x, p, g))
+    assert_all_close((*jax.tree.map(lambda v: v[:, 0], arrays), dp), expected_step(name, SHAPE))
+    assert_only_parameters_are_summed(name, implementation, collectives(compiled))
+    assert_kernels_ran(implementation, lowered, SHAPE[1:])
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@each("across", "within", "traced", "divisive", on=("conv", "xla"))
+def test_a_split_window_exchanges_only_its_edges(name, implementation, kind):
+    shape = tuple(64 if axis == CASES[name].axes[0] else 4 for axis in range(4))
+    args = placed(name, make_mesh(kind), through_the_window(name), shape)
+    _, found = check_step(name, with_gradients(function(name, implementation)), args)
+    edges = [elements for kind, elements in found if kind == "collective-permute"]
+    # A window's length, of a shard's 16 rows. Divisive rows are padded for their 4 channel taps.
+    assert edges and max(edges) <= (3 * (2 * 4 * 7) if name == "divisive" else 4 * (2 * 4 * 4))
+    others = [c for c in found if c[0] != "collective-permute"]
+    assert_only_parameters_are_summed(name, implementation, others)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("name", ["l2", "l2_and_norm", "grn"])
+def test_a_split_norm_is_reduced_and_nothing_is_gathered(name, kind):
+    args = placed(name, make_mesh(kind), through_the_window(name))
+    _, found = check_step(name, with_gradients(function(name, None)), args)
+    assert {kind for kind, _ in found} == {"all-reduce"}
+
+
+def second_order(f, x, p, g):
+    """Forward mode, and reverse mode twice."""
+    step, v = with_gradients(f), jax.numpy.sin(3 * x)
+    return jax.jvp(f, (x, p), (v, p))[1], jax.vjp(lambda x: step(x, p, g)[1], x)[1](v)
+
+
+@functools.cache
+def expected_second_order(name):
+    return in_float64(functools.partial(second_order, CASES[name].plain), *arguments(name, SHAPE))
+
+
+@pytest.mark.parametrize("how", ["shard_map", "explicit", "split window"])
+@pytest.mark.parametrize("name", ["traced", "l2_and_norm", "divisive", "grn", "pool"])
+def test_tangents_and_second_derivatives(name, how):
+    mesh = make_mesh("explicit")
+    spec = through_the_window(name) if how == "split window" else independent(name)
+    f, args = function(name, None), placed(name, mesh, spec)
+    f = mapped(f, mesh, spec) if how == "shard_map" else f
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(functools.partial(second_order, f)).lower(*args).compile(QUICKLY)
+        results = compiled(*args)
+    assert_all_close(results, expected_second_order(name))
+    kinds = {kind for kind, _ in collectives(compiled)}
+    assert kinds <= ({"collective-permute", "all-reduce"} if how == "split window" else set())
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "expected"),
+    [
+        ("explicit", P("i", "j"), "native"),
+        ("explicit", P(("i", "j"), None), "native"),
+        ("explicit", P(), "native"),
+        ("explicit", P("i", None, "j"), "xla"),
+        ("auto", P("i", "j"), "xla"),
+        ("auto", P(), "xla"),
+        ("mixed", P("i"), "xla"),
+        ("mixed", P("i", "j"), "xla"),
+    ],
+)
+@pytest.mark.parametrize("in_context", [False, True])
+@pytest.mark.parametrize("implementation", ["native"], indirect=True)
+def test_choose_implementation_says_what_runs(implementation, kind, spec, expected, in_context):
+    mesh, values = make_mesh(kind), oracle.random((8, 2, 8))
+    x = jax.device_put(values, NamedSharding(mesh, spec))
+    f = functools.partial(lrnjax.local_response_norm, alpha=2.0)
+    with jax.set_mesh(mesh) if in_context else contextlib.nullcontext():
+        abstract = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+        assert lrnjax.choose_implementation(x).name == expected
+        assert lrnjax.choose_implementation(abstract).name == expected
+        assert len(kernel_calls(jax.jit(f).lower(x))) == (expected == "native")
+        y = f(x)
+        if expected == "xla":
+            assert "cannot split a kernel" in lrnjax.choose_implementation(x).reason
+            with pytest.raises(ValueError, match="cannot split a kernel"):
+                f(x, implementation=implementation)
+    oracle.assert_close(y, oracle.lrn(values, alpha=2.0))
+    assert y.sharding.is_equivalent_to(x.sharding, 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "kernel"), [("auto", False), ("explicit", True), ("mixed", False)]
+)
+@pytest.mark.parametrize("implementation", ["native"], indirect=True)
+def test_shard_map_over_part_of_the_mesh(implementation, kind, kernel):
+    mesh, asked = make_mesh(kind), []
+
+    def f(x, p):
+        asked.append(lrnjax.choose_implementation(x).name)
+        return function("across", None)(x, p)
+
+    args = placed("across", mesh, P("i", "j", None, None))
+    with jax.set_mesh(mesh):
+        step = with_gradients(mapped(f, mesh, P("i"), axis_names={"i"}))
+        lowered, found = check_step("across", step, args)
+        # jax 0.10 itself gathers the other explicit axes here, whatever the function.
+        sine = mapped(lambda x, p: jax.numpy.sin(x), mesh, P("i"), axis_names={"i"})
+        unavoidable = collectives(jax.jit(sine).lower(*args[:2]).compile(QUICKLY))
+    assert set(found) == set(unavoidable) and asked == ["native" if kernel else "xla"]
+    assert_kernels_ran(asked[0], lowered, args[0].sharding.shard_shape(SHAPE))
+
+
+@pytest.mark.parametrize("how", ["explicit", "shard_map"])
+@each("traced", "divisive", "grn", "pool", on=("native",))
+def test_a_sweep_split_over_devices(name, implementation, how):
+    """`x` is whole on every device, and the parameters differ."""
+    mesh, (x, p, g) = make_mesh("explicit"), arguments(name, (1, 3, 2, CHANNELS))
+    p = jax.tree.map(lambda v: np.stack([v * np.float32(1 + i / 4) for i in range(4)]), p)
+    g = jax.tree.map(lambda v: np.stack([v, -v, 2 * v, v]), g)
+    expected = in_float64(with_gradients(jax.vmap(CASES[name].plain, (None, 0))), x, p, g)
+    f = jax.vmap(function(name, implementation), (None, 0))
+    if how == "shard_map":
+        f = jax.shard_map(f, in_specs=(P(), P("i")), out_specs=P("i"))
+    with jax.set_mesh(mesh):
+        args = jax.device_put(x, P()), *jax.device_put((p, g), P("i"))
+        compiled = jax.jit(with_gradients(f)).lower(*args).compile(QUICKLY)
+        assert_all_close(compiled(*args), expected)
+    assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}  # of dx
+
+
+@pytest.mark.parametrize("spec", [P("i", "j"), P("j", None, None, "i")])
+@pytest.mark.parametrize("split", ["x", "g"])
+def test_the_backward_pass_alone_with_one_array_split(spec, split):
+    x, _, g = arguments("across", SHAPE)
+    arrays, sharding = {"x": x, "g": g}, NamedSharding(make_mesh("explicit"), spec)
+    arrays[split] = jax.device_put(arrays[split], sharding)
+    dx = lrnjax.local_response_norm_grad(**arrays, size=4, alpha=2.0, k=1.5)
+    oracle.assert_close(dx, expected_step("across", SHAPE)[1])
+    assert dx.sharding.is_equivalent_to(sharding, 4)
+
+
+@pytest.mark.parametrize("name", ["divisive", "grn", "gdn", "pool"])
+def test_parameters_stored_split_among_the_devices(name):
+    mesh = make_mesh("explicit")
+    x, p, g = placed(name, mesh, P("i", None, None, None))
+    with jax.set_mesh(mesh):
+        p = {key: jax.device_put(v, P("i")) if v.ndim else v for key, v in p.items()}
+        check_step(name, with_gradients(function(name, None)), (x, p, g))
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+@each("across", "l2", on=("native",))
+def test_a_mesh_axis_of_one_device_splits_nothing(name, implementation, devices):
+    args = placed(name, make_mesh("explicit", (devices, 1)), P("i", None, None, "j"))
+    lowered, found = check_step(name, with_gradients(function(name, implementation)), args)
+    assert not found
+    assert_kernels_ran(implementation, lowered, args[0].sharding.shard_shape(SHAPE))
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("explicit", "native"), ("auto", "xla")])
+@pytest.mark.parametrize("implementation", ["native"], indirect=True)
+def test_an_array_never_placed_follows_the_current_mesh(implementation, kind, expected):
+    x, p, g = jax.tree.map(jax.numpy.asarray, arguments("across", SHAPE))
+    with jax.set_mesh(make_mesh(kind)):
+        assert lrnjax.choose_implementation(x).name == expected
+        lowered = jax.jit(with_gradients(function("across", None))).lower(x, p, g)
+        assert_all_close(lowered.compile(QUICKLY)(x, p, g), expected_step("across", SHAPE))
+    assert_kernels_ran(expected, lowered, SHAPE)
+
+
+@pytest.mark.parametrize("how", ["auto", "split window"])
+@pytest.mark.parametrize("name", ["across", "recomputed", "within", "divisive", "grn", "pool"])
+def test_the_forms_for_accelerators_gather_nothing(name, how, monkeypatch):
+    """XLA adds collectives when it compiles, so these forms are compiled for CPU devices."""
+    on_cpu = jax_compat._lowering_target
+    monkeypatch.setattr(
+        jax_compat, "_lowering_target", lambda *a: dataclasses.replace(on_cpu(*a), platform="cuda")
+    )
+    split = how == "split window"
+    shape = tuple(
+        64 if split and axis == CASES[name].axes[0] else n for axis, n in enumerate(SHAPE)
+    )
+    spec = through_the_window(name) if split else independent(name)
+    args = placed(name, make_mesh("auto"), spec, shape)
+    _, found = check_step(name, with_gradients(function(name, None)), args)
+    assert {kind for kind, _ in found} <= {"all-reduce", *["collective-permute"] * split}
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map", "pmap"])
+def test_sharded_calls_lower_for_accelerators(how, platform):
+    mesh, spec = make_mesh("auto" if how == "auto" else "explicit"), independent("pool")
+    f, args = function("pool", None), placed("pool", mesh, spec)
+    step = with_gradients(mapped(f, mesh, spec) if how == "shard_map" else f)
+    if how == "pmap":
+        step, args = jax.pmap(step), jax.tree.map(lambda v: np.stack([v] * 4), args)
+    lowered = jax.jit(step).trace(*args).lower(lowering_platforms=(platform,))
+    assert not kernel_calls(lowered)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+@pytest.mark.parametrize("how", ["explicit", "one device", "shard_map"])
+def test_the_gpu_kernel_lowers_on_each_shard(how):
+    mesh = make_mesh("explicit", (1, 1) if how == "one device" else (4, 2))
+    spec, f = independent("across"), function("across", "pallas")
+    args = placed("across", mesh, spec)
+    step = with_gradients(mapped(f, mesh, spec) if how == "shard_map" else f)
+    lowered = jax.jit(step).trace(*args).lower(lowering_platforms=("cuda",))
+    assert_kernels_ran("pallas", lowered, args[0].sharding.shard_shape(SHAPE))

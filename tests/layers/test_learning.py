@@ -1,0 +1,171 @@
+"""The constants that layers learn, and what keeps them valid."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import lrnjax
+from lrnjax import linen
+from tests import oracle
+from tests.layers.cases import (
+    CONSTANTS,
+    KEY,
+    G,
+    X,
+    both_apis,
+    expected,
+    gradients,
+    make,
+    moved,
+    pure,
+)
+from tests.oracle import assert_close
+
+
+@pytest.mark.parametrize(
+    "names", [names for n in (1, 2, 3) for names in itertools.combinations(CONSTANTS, n)]
+)
+@both_apis
+def test_any_subset_is_learnable_and_starts_at_the_given_values(api, names):
+    params, apply = pure(api.LocalResponseNorm(3, **CONSTANTS, learnable=names))
+    assert set(params) == {f"log_{name}" for name in names}
+    assert_close(apply(params, X), oracle.lrn(X, 3, **CONSTANTS))
+
+
+def test_constants_reports_learned_and_fixed_values():
+    wanted = pytest.approx({"alpha": 3.0, "beta": 0.75, "k": 1.0})
+    params = {"log_alpha": jnp.log(3.0)}
+    layer = linen.LocalResponseNorm(learnable="alpha")
+    assert layer.apply({"params": params}, method="constants") == wanted
+    layer = lrnjax.nnx.LocalResponseNorm(learnable="alpha")
+    nnx.update(layer, params)
+    assert layer.constants() == wanted
+
+
+@pytest.mark.parametrize("kind", ["lrn", "divisive"])
+def test_no_step_makes_the_output_or_gradients_invalid(kind):
+    x = np.maximum(X, 0)
+    x[0] = 0  # windows in which the scale is k alone
+    params, apply = pure(make(linen, kind))
+    both = jax.jit(lambda params: (apply(params, x), gradients(apply, params, x)))
+    for step, *signs in itertools.product((20.0, 3e38, np.inf), *[(-1, 0, 1)] * 3):
+        stepped = {
+            name: value + (sign and sign * step)
+            for (name, value), sign in zip(params.items(), signs, strict=True)
+        }
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(both(stepped))), signs
+
+
+def test_a_tiny_alpha_learns_at_a_relative_rate():
+    x = 30 * X
+    target = oracle.lrn(x, alpha=1e-2).astype(np.float32)
+    layer = lrnjax.nnx.LocalResponseNorm(alpha=1e-4, learnable="alpha")
+
+    @nnx.jit
+    def step(layer):
+        grads = nnx.grad(lambda layer: jnp.mean((layer(x) - target) ** 2))(layer)
+        layer.log_alpha[...] -= 0.02 * grads["log_alpha"][...]
+
+    for _ in range(100):
+        step(layer)
+    assert layer.constants()["alpha"] == pytest.approx(1e-2, rel=1e-3)
+
+
+@both_apis
+def test_a_zero_weight_has_no_gradient(api):
+    params, apply = pure(api.DivisiveNorm([1.0, 0.0, 2.0], learnable="weights"))
+    assert_close(apply(params, X), oracle.divisive(X, [1, 0, 2]))
+    gradient = np.asarray(gradients(apply, params)[0]["log_weights"])
+    assert (gradient != 0).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("stored", [0.5, np.float64(0.5)])
+def test_a_variable_may_be_a_plain_number(stored):
+    y = linen.LocalResponseNorm(learnable="alpha").apply({"params": {"log_alpha": stored}}, X)
+    assert_close(y, oracle.lrn(X, alpha=np.exp(0.5)))
+
+
+def test_weight_decay_moves_a_zero_weight():
+    """The figures of docs/layers.md."""
+    params, _ = pure(linen.DivisiveNorm([1.0, 0.0], learnable="weights"))
+    assert int(5e-4 * optax.tree.norm(params, squared=True)) == 33_554
+    params = descend(optax.adamw(1e-3, weight_decay=0.05), lambda params: 0.0, params, 150_000)
+    assert jnp.exp(params["log_weights"][1]) == pytest.approx(0.01, rel=0.1)
+
+
+def descend(optimizer, loss, params, steps):
+    def step(_, carry):
+        params, state = carry
+        updates, state = optimizer.update(jax.grad(loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    with jax.numpy_dtype_promotion("standard"):  # which Optax needs
+        return jax.lax.fori_loop(0, steps, step, (params, optimizer.init(params)))[0]
+
+
+def test_beta_comes_back_from_its_bound():
+    x = X[0, 0]
+    layer = linen.LocalResponseNorm(alpha=1.0, learnable="beta", implementation="xla")
+    variables = layer.init(KEY, x)
+    for beta, steps, reached in [(4.0, 2_000, 3.0), (0.75, 20_000, 0.75)]:
+        target = oracle.lrn(x, alpha=1.0, beta=beta).astype(np.float32)
+
+        def loss(variables, target=target):
+            return jnp.sum((layer.apply(variables, x) - target) ** 2)
+
+        variables = descend(optax.adam(1e-2), loss, variables, steps)
+        assert layer.apply(variables, method="constants")["beta"] == pytest.approx(reached, 1e-3)
+
+
+@pytest.mark.parametrize("stored, outward", [(2.0, 1), (-9.0, -1)])
+def test_past_a_bound_only_a_gradient_that_leads_back_passes(stored, outward):
+    layer = linen.LocalResponseNorm(learnable="beta")
+
+    def beta(stored):
+        return layer.apply({"params": {"log_beta": stored}}, method="constants")["beta"]
+
+    value, pullback = jax.vjp(beta, stored)
+    # Descent goes against the gradient, so an outward gradient leads back in.
+    (slopes,) = jax.vmap(pullback)(jnp.float32([outward, -outward]))
+    np.testing.assert_array_equal(slopes, [outward * value, 0])
+    assert [jax.jvp(beta, (stored,), (t,))[1] for t in (1.0, -1.0)] == [0, 0]
+
+
+@pytest.mark.parametrize("kind", ["lrn", "gdn"])
+def test_forward_mode_and_second_derivatives(kind, x64):
+    x, g = X[0].astype(np.float64), G[0].astype(np.float64)
+    params, apply = pure(make(linen, kind, param_dtype=jnp.float64), x)
+    params = moved(params)
+    step = jax.tree.map(lambda p: oracle.random(p.shape, np.float64), params)
+
+    def loss(t, apply=apply):
+        return (apply(jax.tree.map(lambda p, d: p + t * d, params, step), x) * g).sum()
+
+    before, at, after = (loss(t, lambda p, x: expected(kind, p, x)) for t in (-1e-4, 0, 1e-4))
+    derivatives = [jax.jacfwd(loss), jax.hessian(loss), jax.grad(jax.grad(loss))]
+    first, *second = jax.jit(lambda t: [f(t) for f in derivatives])(0.0)
+    assert first == pytest.approx((after - before) / 2e-4, rel=1e-5)
+    assert second == pytest.approx([(after - 2 * at + before) / 1e-8] * 2, rel=1e-5)
+
+
+def test_gdn_keeps_its_constants_valid_and_lets_them_leave_their_bounds():
+    x, layer = X[0, :, :, :2], linen.GeneralizedDivisiveNorm(beta_min=0.01)
+    variables = {"params": {"gamma": jnp.full((2, 2), -0.5), "beta": jnp.full(2, -0.5)}}
+    constants = layer.apply(variables, method="constants")
+    np.testing.assert_array_equal(constants["gamma"], 0)
+    np.testing.assert_allclose(constants["beta"], 0.01, rtol=1e-6)
+
+    wanted = {"gamma": np.float32([[0.5, 0.25], [1, 0.75]]), "beta": np.float32([0.5, 2])}
+    target = x / np.sqrt(wanted["beta"] + x**2 @ wanted["gamma"])
+
+    def loss(variables):
+        return jnp.mean(jnp.abs(layer.apply(variables, x) - target))
+
+    optimizer = optax.adam(optax.cosine_decay_schedule(2e-2, 20_000), eps=1e-12)
+    constants = layer.apply(descend(optimizer, loss, variables, 20_000), method="constants")
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-2), constants, wanted)

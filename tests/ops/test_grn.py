@@ -1,0 +1,278 @@
+"""`global_response_norm`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import lrnjax
+from lrnjax import _cpu
+from lrnjax._core.op import Target
+from lrnjax._ops.grn import api, xla
+from lrnjax._ops.grn.norm import safe_norm
+from tests import oracle
+
+SHAPE = (2, 5, 3, 4)
+
+
+@pytest.fixture(params=["xla", "native"])
+def backend(request):
+    if request.param == "native":
+        request.getfixturevalue("needs_native")
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield request.param
+
+
+def expected_step(x, gamma, beta, g, mask=True, axis=-1, spatial_axes=None, epsilon=1e-6):
+    """y and the gradients of x, gamma and beta, by the chain rule in float64."""
+    x, g, axis = np.asarray(x, np.float64), np.asarray(g, np.float64), axis % x.ndim
+    others = tuple(a for a in range(x.ndim) if a != axis)
+    space = tuple(a for a in others if a) if spatial_axes is None else spatial_axes
+    gamma, beta = (np.expand_dims(np.asarray(v, np.float64), others) for v in (gamma, beta))
+    counted = np.where(mask, x, 0)
+    norm = np.sqrt((counted**2).sum(space, keepdims=True))
+    divisor = norm.mean(axis, keepdims=True) + epsilon
+    drelative = (g * gamma * x).sum(space, keepdims=True)
+    ddivisor = -(drelative * norm / divisor**2).sum(axis, keepdims=True)
+    dnorm = drelative / divisor + ddivisor / x.shape[axis]
+    dx = g * gamma * norm / divisor + g + dnorm * counted / np.where(norm == 0, 1, norm)
+    y = gamma * x * norm / divisor + beta + x
+    return y, dx, (g * x * norm / divisor).sum(others), g.sum(others)
+
+
+def step(x, gamma, beta, g, mask=None, **kwargs):
+    f = functools.partial(lrnjax.global_response_norm, mask=mask, **kwargs)
+    y, pullback = jax.vjp(f, x, gamma, beta)
+    return y, *pullback(g)
+
+
+def arguments(shape=SHAPE, axis=-1, dtype=np.float32):
+    """x, gamma, beta and a cotangent that leans so that no parameter's gradient cancels."""
+    x = oracle.random(shape) * (0.5 + abs(oracle.random(shape[-1:], seed=3)))
+    g = oracle.random(shape, seed=2) + x / 2 + 0.5
+    gamma, beta = oracle.random((2, shape[axis]), dtype, seed=1)
+    return [x.astype(dtype), gamma, beta, g.astype(dtype)]
+
+
+def random_mask(shape):
+    return oracle.random(shape, seed=4) > -0.5
+
+
+def check(implementation, *arrays, **kwargs):
+    actual = jax.jit(functools.partial(step, implementation=implementation, **kwargs))(*arrays)
+    assert actual[0].dtype == arrays[0].dtype
+    for ours, expected in zip(actual, expected_step(*arrays, **kwargs), strict=True):
+        oracle.assert_close(ours, expected)
+    return actual
+
+
+def test_the_reference_gradients_are_slopes_of_the_definition():
+    *point, g = arguments()
+    for mask in (True, random_mask((2, 5, 3, 1))):
+        for i, grad in enumerate(expected_step(*point, g, mask, epsilon=2)[1:]):
+
+            def loss(value, i=i, mask=mask):
+                moved = [*point[:i], value, *point[i + 1 :]]
+                return (expected_step(*moved, g, mask, epsilon=2)[0] * g).sum()
+
+            oracle.assert_close(grad, oracle.slope(loss, point[i]), tolerance=1e-7)
+    oracle.assert_close(expected_step(*point, g)[0], oracle.grn(*point))
+
+
+@pytest.mark.parametrize(
+    ("shape", "kwargs"),
+    [
+        (SHAPE, {}),
+        (SHAPE, {"axis": 1, "epsilon": 2}),
+        (SHAPE, {"spatial_axes": 2}),
+        ((5, 3, 4), {"spatial_axes": (1, 0)}),
+        ((3, 7), {}),
+    ],
+)
+def test_values_and_every_gradient(backend, shape, kwargs):
+    check(backend, *arguments(shape, kwargs.get("axis", -1)), **kwargs)
+
+
+def test_axes_that_the_kernel_lacks(needs_native):
+    for arrays, kwargs, reason in [
+        (arguments(), {"spatial_axes": 1}, "batch axes first"),
+        (arguments(axis=2), {"axis": 2}, "before or after all of space"),
+        ([*arguments(), random_mask((3, 4))], {}, "one mask for all channels"),
+    ]:
+        check(None, *arrays, **kwargs)
+        with pytest.raises(ValueError, match=reason), jax.default_device(jax.devices("cpu")[0]):
+            step(*arrays, implementation="native", **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "kernel"),
+    [
+        ((2, 31, 32), -1, True),
+        ((2, 32, 31), -1, False),
+        ((2, 31, 32), 1, True),
+        ((2, 32, 31), 1, False),
+    ],
+)
+def test_the_default_leaves_short_runs_to_xla(needs_native, shape, axis, kernel):
+    f = jax.jit(functools.partial(lrnjax.global_response_norm, axis=axis))
+    lowered = f.trace(*arguments(shape, axis)[:3]).lower(lowering_platforms=("cpu",))
+    assert ("grn_forward" in lowered.as_text()) == kernel
+
+
+# Ragged packs, several levels of a sum, and images that threads share or take whole.
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "baseline"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype", "masked"),
+    [
+        ((1, 23, 29, 203), -1, np.float32, True),
+        ((1, 21, 83, 79), 1, np.float32, True),
+        ((4, 13, 11, 131), -1, jnp.bfloat16, False),
+        ((4, 70, 7, 7), 1, np.float16, False),
+        ((3, 5, 7, 37), -1, np.float64, False),
+        ((3, 9, 11, 5), 1, np.float64, True),
+    ],
+)
+def test_each_instruction_set(monkeypatch, isa, shape, axis, dtype, masked):
+    if isa not in _cpu.instruction_sets():
+        pytest.skip(f"{isa} is not available")
+    monkeypatch.setenv("LRNJAX_ISA", isa)
+    masks = [random_mask(shape).take([0], axis)] if masked else []
+    with jax.enable_x64(dtype == np.float64), jax.default_device(jax.devices("cpu")[0]):
+        check("native", *arguments(shape, axis, dtype), *masks, axis=axis)
+
+
+@pytest.mark.parametrize("axis", [-1, 0])
+def test_sums_over_a_million_positions(backend, axis):
+    x = np.moveaxis(np.full((2**20 + 1, 2), [1.1, 3.7], np.float32), -1, axis)
+    check(backend, x, *arguments((2,))[1:3], x, axis=axis, spatial_axes=axis + 1)
+
+
+def hard_sizes():
+    """Images of each size, and a mixed one. Around 2**14 the GPU's form changes its scale."""
+    sizes = [[size] * 4 for size in (1, 5e3, 2e4, 1e25, 1e-30)] + [[1e35, 1, 1e-25, 0]]
+    sizes = np.array(sizes, np.float32)
+    x, gamma, beta, g = arguments((6, 5, 3, 4))
+    return x * sizes[:, None, None], gamma, 0 * beta, g
+
+
+def check_each_image(actual, expected):
+    for ours, theirs in zip(actual[:2], expected[:2], strict=True):
+        for i in range(len(ours)):
+            oracle.assert_close(ours[i], theirs[i])
+
+
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_squares_beyond_float32(backend, axis):
+    x, gamma, beta, g = hard_sizes()
+    arrays = np.moveaxis(x, -1, axis), gamma, beta, np.moveaxis(g, -1, axis)
+    actual = check(backend, *arrays, axis=axis, epsilon=0)
+    check_each_image(actual, expected_step(*arrays, axis=axis, epsilon=0))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "any"])
+def test_squares_beyond_float32_in_the_forms_for_other_platforms(platform):
+    @jax.jit
+    def run(x, gamma, beta, g):
+        op = api.make_grn_op(x, gamma, beta, -1, None, 0.0, None)
+        y, residuals = xla.forward(op, x, save=True, target=Target(platform))
+        return y, xla.backward(op, x, residuals, g, wrt=frozenset(), target=Target(platform))[1]
+
+    check_each_image(run(*hard_sizes()), expected_step(*hard_sizes(), epsilon=0))
+
+
+def test_the_gpus_norm_in_float64_inside_shard_map(x64):
+    sizes = np.array([[1], [1e-240], [3e37], [1e300], [np.inf], [np.nan]])
+    x = oracle.random((6, 40), np.float64)
+    mesh = jax.make_mesh((2,), ("a",), axis_types=(jax.sharding.AxisType.Auto,))
+    norm = functools.partial(safe_norm, axes=(-1,), target=Target("cuda"))
+    run = jax.jit(jax.shard_map(norm, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P("a")))
+    expected = np.linalg.norm(x, axis=1, keepdims=True) * sizes
+    np.testing.assert_allclose(run(x * sizes), expected, rtol=1e-14)
+
+
+def test_squares_beyond_float16(backend):
+    x, gamma, beta, g = arguments(dtype=np.float16)
+    check(backend, x * 300, gamma.astype(np.float32), beta, g)
+
+
+@pytest.mark.parametrize("epsilon", [1e-6, 0])
+def test_a_dead_channel_and_a_dead_image(backend, epsilon):
+    x, gamma, beta, g = arguments()
+    x[0] = x[..., 1] = 0
+    y, dx, *others = jax.jit(functools.partial(step, implementation=backend, epsilon=epsilon))(
+        x, gamma, beta, g
+    )
+    assert all(np.isfinite(v).all() for v in (y, dx, *others))
+    np.testing.assert_array_equal(dx[x == 0], g[x == 0])  # from the residual connection alone
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 3, 1), (3, 1), ()])
+def test_a_mask_broadcasts(backend, shape):
+    check(backend, *arguments(), random_mask(shape))
+
+
+@pytest.mark.parametrize("axis", [-1, 1])
+@pytest.mark.parametrize("name", ["native", "xla", "plain"])
+def test_masked_padding_changes_nothing_whatever_it_holds(request, name, axis):
+    if name == "native":
+        request.getfixturevalue("needs_native")
+    x, gamma, beta, g = arguments(axis=axis)
+    padding = [(0, 0), (0, 0), (1, 1), (0, 0)]
+    padded = np.pad(x, padding, constant_values=(np.nan, np.inf))
+    mask = np.isfinite(padded).take([0], axis)
+    with jax.default_device(jax.devices("cpu")[0]):
+        run = jax.jit(functools.partial(step, implementation=name, axis=axis))
+        y, dx, *others = run(padded, gamma, beta, np.pad(g, padding), mask)
+    assert not dx[:, :, ::4].any()
+    actual = y[:, :, 1:-1], dx[:, :, 1:-1], *others
+    for ours, expected in zip(actual, expected_step(x, gamma, beta, g, axis=axis), strict=True):
+        oracle.assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("in_axes", [(0, None, None, 0, None), (None, 0, 0, None, 0)])
+def test_vmap_with_a_mask(backend, in_axes):
+    examples = [[*arguments(), random_mask((5, 3, 1))]]
+    changed = zip(examples[0], in_axes, strict=True)
+    examples.append([v if axis is None else v[::-1] for v, axis in changed])
+    arrays = [
+        a if i is None else np.stack([a, b]) for a, b, i in zip(*examples, in_axes, strict=True)
+    ]
+    actual = jax.jit(jax.vmap(functools.partial(step, implementation=backend), in_axes))(*arrays)
+    for i, example in enumerate(examples):
+        for ours, expected in zip(actual, expected_step(*example), strict=True):
+            oracle.assert_close(ours[i], expected)
+
+
+@pytest.mark.parametrize("spec", [jax.P("a"), jax.P(None, None, None, "a")])
+@pytest.mark.parametrize("mask_shape", [(2, 5, 3, 1), (5, 1, 1)])
+def test_a_mask_is_split_as_x_is(spec, mask_shape):
+    x, gamma, beta, g = arguments()
+    mesh = jax.make_mesh((2,), ("a",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        split_x, split_g = jax.device_put((x, g), spec)
+        actual = jax.jit(step)(split_x, gamma, beta, split_g, random_mask(mask_shape))
+    expected = expected_step(x, gamma, beta, g, random_mask(mask_shape))
+    for ours, theirs in zip(actual, expected, strict=True):
+        oracle.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("mask", "error", "message"),
+    [
+        (np.ones((2, 5, 3, 1), np.float32), TypeError, "mask must have dtype bool.* got float32"),
+        (np.ones((2, 5, 3), bool), ValueError, r"mask must broadcast .*4\), got \(2, 5, 3\)"),
+        (np.ones((1, *SHAPE), bool), ValueError, "mask must broadcast"),
+        ("all", TypeError, "mask must be an array"),
+    ],
+)
+def test_a_bad_mask_is_named(mask, error, message):
+    with pytest.raises(error, match=message):
+        lrnjax.global_response_norm(*arguments()[:3], mask=mask)
+
+
+def test_a_checkpoints_shapes_and_scalars():
+    x, gamma, _, _ = arguments()
+    y = lrnjax.global_response_norm(x, gamma.reshape(1, 1, 1, 4), 0.5)
+    oracle.assert_close(y, oracle.grn(x, gamma, [0.5]))

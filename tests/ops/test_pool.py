@@ -1,0 +1,219 @@
+"""The block on every implementation, against the float64 oracle."""
+
+import functools
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import lrnjax
+from lrnjax import conventions
+from lrnjax._core import chunks
+from tests import oracle
+from tests.family import QUICKLY
+from tests.oracle import pool as pool_oracle
+from tests.support import skip_if_refused
+
+NAN, INF = np.nan, np.inf
+block = lrnjax.local_response_norm_pool
+
+in_both_orders = pytest.mark.parametrize("pool_first", [False, True], ids=["lrn", "pool first"])
+on_fast_forms = pytest.mark.parametrize(
+    "implementation", ["xla", "native", "pallas"], indirect=True
+)
+
+
+def step(size, **kwargs):
+    def run(x, bias, g):
+        y, pullback = jax.vjp(lambda x, bias: block(x, size, bias=bias, **kwargs), x, bias)
+        return y, *pullback(g)
+
+    return run
+
+
+def check(implementation, x, size=4, *, bias="random", **kwargs):
+    """Checks y, dx and dbias. A cotangent above 0 keeps the bias's sum from cancelling."""
+    kwargs = {"alpha": 2.0, "relu": True} | kwargs
+    if isinstance(bias, str):
+        bias = oracle.random(x.shape[kwargs.get("axis", -1)], seed=1)
+    shape = pool_oracle.block(x, size, bias=bias, **kwargs).shape
+    g = (1 + abs(oracle.random(shape, seed=2))).astype(x.dtype)
+    f = jax.jit(step(size, implementation=implementation, **kwargs), compiler_options=QUICKLY)
+    with skip_if_refused(implementation):
+        results = f(x, bias, g)
+    assert results[0].dtype == results[1].dtype == x.dtype
+    expected = pool_oracle.block_all(x, g, size, bias=bias, **kwargs)
+    for actual, wanted in zip(jax.tree.leaves(results), expected, strict=False):
+        oracle.assert_close(actual, wanted)
+    return results
+
+
+GEOMETRIES = {
+    "AlexNet": ((2, 11, 9, 16), {}),
+    "GoogLeNet": ((2, 8, 10, 16), {"ceil_mode": True}),
+    "channels first": ((2, 5, 8, 7), {"axis": 1, "ceil_mode": True}),
+    "unbatched": ((7, 6, 3), {"window_shape": (2, 2)}),
+    "same": ((2, 6, 7, 8), {"padding": "SAME", "window_shape": (3, 4), "strides": (1, 2)}),
+    "gaps": ((1, 9, 9, 8), {"window_shape": (1, 2), "strides": (4, 3), "ceil_mode": True}),
+    "a last window dropped": (
+        (1, 5, 5, 8),
+        {"window_shape": (2, 2), "padding": [(1, 1), (1, 1)], "ceil_mode": True},
+    ),
+    "one axis": (
+        (2, 3, 40),
+        {"axis": 1, "window_shape": (30,), "strides": (1,), "padding": [(3, 5)]},
+    ),
+    "three axes": ((2, 4, 5, 6, 3), {"window_shape": (2, 3, 3), "strides": (2, 1, 2)}),
+    "an axis after": ((3, 6, 7, 2), {"axis": 0}),
+    "over 256 taps": ((1, 21, 19, 2), {"window_shape": (17, 19), "strides": (2, 1)}),
+}
+
+
+@in_both_orders
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+@on_fast_forms
+def test_geometries(implementation, geometry, pool_first):
+    shape, kwargs = GEOMETRIES[geometry]
+    check(implementation, oracle.random(shape), pool_first=pool_first, **kwargs)
+
+
+@in_both_orders
+def test_no_bias_and_no_relu_with_other_constants(implementation, pool_first):
+    kwargs = {"beta": 0.6, "k": 0.5, "before": 2, "reduction": "sum", "pool_first": pool_first}
+    check(implementation, oracle.random((2, 7, 7, 8)), 3, bias=None, relu=False, **kwargs)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])
+@in_both_orders
+@on_fast_forms
+def test_dtypes_are_rounded_once(implementation, pool_first, dtype):
+    wide = np.float64 if dtype == np.float64 else np.float32
+    with jax.enable_x64(dtype == np.float64):
+        x, bias = oracle.random((2, 7, 9, 16), dtype), oracle.random(16, wide, seed=1)
+        check(implementation, x, bias=bias, pool_first=pool_first)
+
+
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_a_batch_that_xla_takes_in_chunks(axis, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK", 3 * 7 * 6 * 5)
+    monkeypatch.setattr(chunks, "_LEAST", 1)
+    x = oracle.random((4, 7, 6, 5))
+    y, dx, _ = check("xla", x, axis=axis)
+    f = functools.partial(block, size=4, alpha=2.0, axis=axis, implementation="xla")
+    assert "while" in jax.jit(f).lower(x).as_text() or jax.default_backend() != "cpu"
+    g = oracle.random(y.shape, seed=1)
+    tangent = jax.jit(lambda x, v: jax.jvp(f, [x], [v])[1])(x, dx)
+    expected = pool_oracle.block_all(x, g, 4, alpha=2.0, axis=axis)[1]
+    assert np.vdot(tangent, g) == pytest.approx(np.vdot(expected, dx), rel=1e-5)
+
+
+@pytest.mark.parametrize("window", [3, 6], ids=["small", "large"])
+@in_both_orders
+@on_fast_forms
+def test_ties_nans_and_padding(implementation, pool_first, window):
+    """Each image has one kind of hard input, with the same value in every channel of a pixel."""
+    pixels = np.random.default_rng(0).integers(-2, 1, (4, 9, 9, 1)).astype(np.float32)
+    pixels[1], pixels[2, 4, 4], pixels[2, 0, 8], pixels[3, :6, :6] = -3, NAN, NAN, -1e4
+    kwargs = {"window_shape": (window,) * 2, "strides": (2, 1), "padding": [(1, 2), (2, 0)]}
+    x = np.repeat(pixels, 8, -1)
+    y, *_ = check(implementation, x, bias=None, relu=False, pool_first=pool_first, **kwargs)
+    assert (y[1] < 0).all() and np.isnan(y[2]).any() and not np.isnan(y[2]).all()
+
+
+@on_fast_forms
+def test_padding_does_not_beat_minus_infinity(implementation):
+    x, g = np.full((1, 3, 3, 8), -INF, np.float32), np.ones((1, 2, 2, 8), np.float32)
+    kwargs = {"alpha": 0, "padding": 1, "pool_first": True, "implementation": implementation}
+    with skip_if_refused(implementation):
+        y, dx, _ = jax.jit(step(1, **kwargs))(x, None, g)
+    assert (y == -INF).all()
+    np.testing.assert_array_equal(dx[0, ..., 0] != 0, [[1, 1, 0], [1, 1, 0], [0, 0, 0]])
+
+
+@pytest.mark.parametrize("factor", [1e16, 1e-16])
+@on_fast_forms
+def test_very_large_and_very_small_inputs(implementation, factor):
+    x = oracle.random((2, 5, 5, 8)) * np.float32(factor)
+    check(implementation, x, bias=None, alpha=1.0, k=float(factor > 1))
+
+
+@on_fast_forms
+def test_a_nan_passes_the_relu_and_zero_has_no_gradient(implementation):
+    x = np.maximum(oracle.random((2, 5, 5, 8)), 0)
+    x[0, 0, 0, 0], x[1] = NAN, 0
+    y, dx, _ = check(implementation, x, bias=None)
+    assert np.isnan(y[0, 0, 0, 0]) and not dx[1].any()
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 5, 8), (2, 5, 5, 0)])
+def test_empty_arrays(shape):
+    x, g = np.zeros(shape, np.float32), np.zeros((shape[0], 2, 2, shape[3]), np.float32)
+    y, dx, dbias = step(5)(x, np.zeros(shape[3], np.float32), g)
+    assert (y.shape, dx.shape, dbias.shape, dbias.any()) == (g.shape, shape, shape[3:], False)
+
+
+@pytest.mark.parametrize(
+    "pooling",
+    [
+        {"window_shape": (3, 3), "strides": None, "padding": "same"},
+        {"window_shape": (2, 3), "strides": (2, 1), "padding": ((1, 0), (1, 2))},
+    ],
+)
+def test_it_is_flaxs_max_pool_of_lrn(pooling):
+    x = oracle.random((2, 6, 7, 8))
+    expected = nn.max_pool(np.float32(oracle.lrn(x, alpha=2.0)), **pooling)
+    oracle.assert_close(block(x, alpha=2.0, **pooling), expected)
+
+
+def test_an_int_serves_every_axis():
+    x = oracle.random((2, 6, 7, 8))
+    expected = pool_oracle.block(x, strides=(3, 3), padding=[(1, 1), (1, 1)])
+    for padding in (1, (1, 1)):
+        oracle.assert_close(block(x, strides=3, padding=padding), expected)
+
+
+def test_it_takes_a_convention():
+    x, settings = oracle.random((2, 9, 7, 7)), conventions.caffe(5, alpha=2.0)
+    oracle.assert_close(block(x, **settings), pool_oracle.block(x, 5, alpha=2.0, axis=1))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize(("window", "stride"), [(3, 2), (31, 1), (200, 1), (200, 200)])
+def test_xla_has_no_scatter_and_stays_small(platform, window, stride):
+    pooling = {"window_shape": (window,) * 2, "strides": stride, "implementation": "xla"}
+    x = jax.ShapeDtypeStruct((1, 400, 400, 8), "float32")
+    g = jax.eval_shape(functools.partial(block, **pooling), x)
+    traced = jax.jit(step(5, **pooling)).trace(x, None, g)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "scatter" not in text and text.count("\n") < 1500
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "error", "message"),
+    [
+        ({"window_shape": (8, 3)}, ValueError, "window_shape must fit in the padded input, got a"),
+        ({"window_shape": (8, 3), "ceil_mode": True}, ValueError, "window_shape must fit"),
+        ({"window_shape": 3}, ValueError, "window_shape must have one length for each of 1 to 3"),
+        ({"window_shape": (2,) * 4}, ValueError, "1 to 3 pooled axes, such as (3, 3), got (2, 2,"),
+        ({"window_shape": (0, 3)}, ValueError, "window_shape must be at least 1, got 0"),
+        ({"window_shape": (3,)}, ValueError, "strides must have one entry for each of window_sh"),
+        ({"strides": (2, 0)}, ValueError, "strides must be at least 1, got 0"),
+        ({"strides": (2, 1.5)}, TypeError, "strides must be an integer, got 1.5"),
+        ({"padding": "full"}, ValueError, "padding must be one of 'VALID', 'SAME'"),
+        ({"padding": -1}, ValueError, "padding must be at least 0, got -1"),
+        ({"padding": [(1, 1, 1), 0]}, ValueError, "padding must have a (low, high) pair"),
+        ({"padding": [(3, 0), 0]}, ValueError, "padding must leave part of x in every window"),
+        ({"padding": [(0, 5), 0]}, ValueError, "padding must leave part of x in every window"),
+        ({"bias": np.ones(3)}, ValueError, "bias must have shape (4,), one value for each channel"),
+        ({"bias": 2.0}, ValueError, "got a scalar. TensorFlow's and ONNX's `bias` is `k` here"),
+        ({"axis": (1, 2)}, TypeError, "axis must be an integer, got (1, 2)"),
+        ({"axis": 2}, ValueError, "needs 2 axes after axis=2, got x of shape (2, 7, 7, 4)"),
+        ({"relu": 1}, TypeError, "relu must be a static True or False, got 1"),
+    ],
+)
+def test_bad_arguments(kwargs, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        block(np.ones((2, 7, 7, 4), np.float32), **kwargs)
