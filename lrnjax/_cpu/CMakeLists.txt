@@ -28,9 +28,10 @@ set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_flags -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mprefer-vector-width=512)
 
 # The files that talk to XLA end in ffi.cc, and are compiled once. The rest are kernels.
-file(GLOB entries CONFIGURE_DEPENDS *ffi.cc)
-file(GLOB kernels CONFIGURE_DEPENDS *.cc)
+file(GLOB entries CONFIGURE_DEPENDS *ffi.cc */ffi.cc)
+file(GLOB kernels CONFIGURE_DEPENDS */*.cc)
 list(REMOVE_ITEM kernels ${entries})
+include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
 
 # A plain shared library, loaded with ctypes: one build serves every Python version.
 find_package(Threads REQUIRED)

@@ -5,8 +5,8 @@
 // `constants` has a row of a, beta and k for each group; or for L2, epsilon and the slope at zero.
 // `axes` holds stride, length, before and after for each window.
 #include "entry.h"
-#include "l2.h"
-#include "lrn.h"
+#include "l2/l2.h"
+#include "lrn/lrn.h"
 
 namespace lrnjax {
 namespace {

@@ -1,4 +1,4 @@
-"""Global response normalization by the C++ kernel in _cpu/grn.cc."""
+"""Global response normalization by the C++ kernel in _cpu/grn."""
 
 from __future__ import annotations
 

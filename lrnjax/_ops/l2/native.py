@@ -1,4 +1,4 @@
-"""The CPU kernels for L2 normalization, in `_cpu/l2.cc`."""
+"""The CPU kernels for L2 normalization, in `_cpu/l2`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""LRN's CPU kernels, in `_cpu/lrn.cc`."""
+"""LRN's CPU kernels, in `_cpu/lrn`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The block's CPU kernels, in `_cpu/pool_forward.cc` and `_cpu/pool_backward.cc`."""
+"""The CPU kernels of the fused LRN-pool, in `_cpu/pool`."""
 
 from __future__ import annotations
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "arrays.h"
-#include "pool_tiling.h"
+#include "pool/tiling.h"
 
 namespace {
 

@@ -1,9 +1,9 @@
 // Global response normalization. Each direction reads an image twice: once for each channel's sums
 // over space, and again, from the cache if it fits, to write the result. Between the two passes
 // the sums become a few factors for each channel. _ops/grn/xla.py has the formulas.
-#include "grn.h"
+#include "grn/grn.h"
 
-#include "grn_layouts.h"
+#include "grn/layouts.h"
 
 namespace {
 

@@ -2,7 +2,7 @@
 //
 // The formulas are written once, for a set of lines along the axis. A Row is one contiguous line,
 // and its values are scalars. Columns are many strided lines side by side, one in each lane.
-#include "l2.h"
+#include "l2/l2.h"
 
 #include "arrays.h"
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "arrays.h"
-#include "pool_rows.h"
+#include "pool/rows.h"
 #include "power.h"
 
 namespace {

@@ -3,7 +3,7 @@
 // each row.
 #pragma once
 
-#include "lrn.h"
+#include "lrn/lrn.h"
 #include "simd.h"
 
 namespace {

@@ -1,7 +1,7 @@
 // Global response normalization's FFI entries. x is (images, positions, channels) if
 // `channels_last`, and else (images, channels, positions). `mask` is optional.
 #include "entry.h"
-#include "grn.h"
+#include "grn/grn.h"
 
 namespace lrnjax {
 namespace {

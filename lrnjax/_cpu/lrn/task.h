@@ -7,10 +7,10 @@
 #pragma once
 
 #include "arrays.h"
-#include "lrn.h"
+#include "lrn/lrn.h"
 #include "power.h"
-#include "tiling.h"
-#include "window.h"
+#include "lrn/tiling.h"
+#include "lrn/window.h"
 
 namespace {
 

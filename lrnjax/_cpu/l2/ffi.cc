@@ -1,6 +1,6 @@
 // L2 normalization's FFI entries. A norm is over `length` elements that lie `stride` apart.
 #include "entry.h"
-#include "l2.h"
+#include "l2/l2.h"
 
 namespace lrnjax {
 namespace {

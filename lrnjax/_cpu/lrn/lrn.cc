@@ -11,7 +11,7 @@
 // serves weights and the parameters' gradients, and takes over if a product in the first overflows.
 #include <cfenv>
 
-#include "lrn_task.h"
+#include "lrn/task.h"
 
 namespace {
 

@@ -2,7 +2,7 @@
 // `channels_first` in the channels and the pooled axes. `windows` holds size, stride and the
 // padding in front for each pooled axis. `reach` is LRN's before and after.
 #include "entry.h"
-#include "pool.h"
+#include "pool/pool.h"
 
 namespace lrnjax {
 namespace {

@@ -2,7 +2,7 @@
 // consecutive tiles. A row of a tile is taken in chunks: a few whole pixels, for the L1 cache.
 #pragma once
 
-#include "pool.h"
+#include "pool/pool.h"
 #include "simd.h"
 
 namespace {

@@ -1,6 +1,6 @@
 // LRN's FFI entries. `axes` holds stride, length, before and after for each window.
 #include "entry.h"
-#include "lrn.h"
+#include "lrn/lrn.h"
 
 namespace lrnjax {
 namespace {

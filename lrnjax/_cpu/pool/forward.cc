@@ -2,7 +2,7 @@
 //
 // Each input row goes through the steps before the pool into a ring of rows that stays in the
 // cache. Each output row is pooled from the ring, and goes through LRN then if the pool is first.
-#include "pool_stages.h"
+#include "pool/stages.h"
 
 namespace {
 

@@ -3,7 +3,7 @@
 // The output rows' cotangents and winners go into a ring that stays in the cache. Each input then
 // gathers from the windows that hold it, so no two threads write one element. LRN's scale is
 // computed again: for each input, or on the way into the ring if the pool is first.
-#include "pool_stages.h"
+#include "pool/stages.h"
 
 namespace {
 
