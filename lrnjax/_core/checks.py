@@ -130,10 +130,10 @@ def one_of(name: str, value: Any, options: Collection[str | None]) -> Any:
     return value
 
 
-def axes(name: str, value: Any, ndim: int) -> tuple[int, ...]:
+def axes(name: str, value: Any, ndim: int, *, allow_empty: bool = False) -> tuple[int, ...]:
     """One axis or several distinct ones, as negative indices in the order given."""
     given = [integer(name, a) for a in (value if is_sequence(value) else [value])]
-    if not given:
+    if not given and not allow_empty:
         raise ValueError(f"{name} must name at least one axis, got {value!r}")
     if not all(-ndim <= a < ndim for a in given):
         raise ValueError(
@@ -185,3 +185,14 @@ def array(
     if isinstance(value, jax.Array) and value.dtype == dtype and not value.weak_type:
         return value
     return jnp.asarray(value, dtype)
+
+
+def not_negative(name: str, value: Any, *, scalar: bool = False) -> jax.Array:
+    """An `array` that is finite and at least 0. The values of a traced one cannot be checked."""
+    with jax.ensure_compile_time_eval():  # so that concrete values stay concrete under jit
+        result = array(name, value, scalar=scalar)
+    if not is_traced(result):
+        values = np.asarray(jax.device_get(result), np.float64)
+        if (bad := values[~np.isfinite(values) | (values < 0)]).size:
+            raise ValueError(f"{name} must be finite and at least 0, got {bad[0]}")
+    return result

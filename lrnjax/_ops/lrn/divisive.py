@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from lrnjax._core import autodiff, checks
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.op import Implementation
-from lrnjax._ops.lrn.op import LRN, Padding, Window
+from lrnjax._core.padding import Padding, fold
+from lrnjax._ops.lrn.op import LRN, Window
 
 
 def divisive_norm(
@@ -43,7 +43,8 @@ def divisive_norm(
         k: At least 0.
         axis: The axis or axes that the window runs along: channels, space or both.
         padding: What the window finds beyond the ends of an axis: `"zeros"`, or as in `jnp.pad`,
-            `"wrap"` (for a circular axis, such as orientation) or `"reflect"`.
+            `"wrap"` (for a circular axis, such as orientation), `"reflect"`, `"symmetric"` or
+            `"edge"`.
         implementation: `"native"` (CPU, one or two axes), `"xla"`, `"conv"` (the definition) or
             `"plain"`, as in `local_response_norm`. None takes the fastest.
 
@@ -61,17 +62,16 @@ def make_divisive_op(
     """Checks the arguments, and describes the call."""
     axes = checks.axes("axis", axis, x.ndim)
     wide = statistic_dtype(x.dtype)
-    with jax.ensure_compile_time_eval():  # so that concrete weights stay concrete under jit
-        weights = checks.array("weights", weights)
+    weights = checks.not_negative("weights", weights)
     if weights.ndim != len(axes) or 0 in weights.shape:
         raise ValueError(
             f"weights must have one non-empty axis for each in axis={axis}, "
             f"got shape {weights.shape}"
         )
-    if not checks.is_traced(weights):
-        values = np.asarray(jax.device_get(weights), np.float64)
-        if (bad := values[~np.isfinite(values) | (values < 0)]).size:
-            raise ValueError(f"weights must be finite and at least 0, got {bad[0]}")
+    padding = checks.one_of("padding", padding, typing.get_args(Padding))
+    weights = weights.astype(wide)
+    for i, a in enumerate(axes):
+        weights = fold(weights, i, x.shape[a], padding)
 
     order = sorted(range(len(axes)), key=lambda i: axes[i])
     sizes = weights.shape
@@ -80,6 +80,6 @@ def make_divisive_op(
         1.0,
         checks.constant("beta", beta, wide),
         checks.constant("k", k, wide, minimum=0),
-        jnp.transpose(weights.astype(wide), order),
-        checks.one_of("padding", padding, typing.get_args(Padding)),
+        jnp.transpose(weights, order),
+        padding,
     )

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
 from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.op import Backend, Constant, Op
-
-Padding = Literal["zeros", "wrap", "reflect"]
+from lrnjax._core.padding import Padding
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`"wrap"` and `"reflect"`, for any back end: extend the array, use zero padding, and crop."""
+"""Padding other than zeros, for any back end: extend the array, use zero padding, and crop."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from lrnjax._core.op import Gradients, Residuals, Target
+from lrnjax._core.padding import Padding, pad
 from lrnjax._ops.lrn.op import LRN, Window
 
 
-def extend(v: jax.Array, windows: Sequence[Window], mode: str = "constant") -> jax.Array:
-    """`v` with each window's reach added at both ends of its axis, by a mode of `jnp.pad`."""
-    reach = {w.axis: (w.before, w.after) for w in windows}
-    return jnp.pad(v, [reach.get(axis, (0, 0)) for axis in range(-v.ndim, 0)], mode)
+def extend(v: jax.Array, windows: Sequence[Window], mode: Padding = "zeros") -> jax.Array:
+    """`v` with each window's reach added at both ends of its axis."""
+    return pad(v, {w.axis: (w.before, w.after) for w in windows}, mode)
 
 
 def _crop(v: jax.Array, windows: Sequence[Window]) -> jax.Array:

@@ -1,0 +1,47 @@
+"""What a window finds beyond the ends of an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Padding = Literal["zeros", "wrap", "reflect", "symmetric", "edge"]
+
+
+def pad(v: jax.Array, reach: Mapping[int, tuple[int, int]], mode: Padding = "zeros") -> jax.Array:
+    """`v` with `(before, after)` elements added along each negative axis in `reach`.
+
+    `jnp.pad` emits a slice for each repetition of the axis, so `fold` a wide window first.
+    """
+    widths = [reach.get(axis, (0, 0)) for axis in range(-v.ndim, 0)]
+    return jnp.pad(v, widths, "constant" if mode == "zeros" else mode)
+
+
+def fold(weights: jax.Array, axis: int, length: int, mode: Padding) -> jax.Array:
+    """The same window with at most `2 * length` taps along `axis`, for an input of that length.
+
+    Taps that always read the same element are added up, and those that read only zeros are
+    dropped. The centre of `n` taps is at `(n - 1) // 2`, before and after.
+    """
+    if jax.export.is_symbolic_dim(length) or length == 0:
+        return weights
+    periods = {"wrap": length, "reflect": max(2 * length - 2, 1), "symmetric": 2 * length}
+    size, kept = weights.shape[axis], periods.get(mode, 2 * length - 1)
+    if size <= kept:
+        return weights
+    taps = jnp.moveaxis(weights, axis, -1)
+    first = (size - 1) // 2 - (kept - 1) // 2  # the first tap that keeps its place
+    if mode in periods:
+        before = -first % kept
+        taps = pad(taps, {-1: (before, -(before + size) % kept)})
+        folded = taps.reshape(*taps.shape[:-1], -1, kept).sum(-2)
+    else:
+        low, folded, high = lax.split(taps, [first, kept, size - first - kept], taps.ndim - 1)
+        if mode == "edge":
+            folded += pad(low.sum(-1, keepdims=True), {-1: (0, kept - 1)})
+            folded += pad(high.sum(-1, keepdims=True), {-1: (kept - 1, 0)})
+    return jnp.moveaxis(folded, -1, axis)
