@@ -13,17 +13,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import nets, operators, reference
+from benchmarks import nets, operators
 from benchmarks.cases import FORWARD, Case
+from tests import oracle
 
-_REFERENCES = {
-    "lrn": reference.lrn,
-    "learned constants": reference.learned_constants,
-    "weights": reference.divisive,
-    "l2": reference.l2,
-    "grn": reference.grn,
-    "gdn": reference.gdn,
-}
+_CONSTANTS = ("alpha", "beta", "k")
+
+
+def _gdn_step(x: Any, g: Any, gamma: Any, beta: Any, *, axis: int) -> tuple[Any, dict[str, Any]]:
+    x, g = np.moveaxis(x, axis, 3), np.moveaxis(g, axis, 3)
+    scale = (x * x) @ gamma + beta
+    y = x / np.sqrt(scale)
+    dscale = -0.5 * g * y / scale
+    dx = np.moveaxis(g / np.sqrt(scale) + 2 * x * (dscale @ gamma.T), 3, axis)
+    dgamma = np.tensordot(x * x, dscale, ((0, 1, 2), (0, 1, 2)))
+    return np.moveaxis(y, 3, axis), {"x": dx, "gamma": dgamma, "beta": dscale.sum((0, 1, 2))}
+
+
+def _expected(case: Case, x: Any, g: Any, parameters: list[Any], kwargs: dict[str, Any]) -> list:
+    """y, dx and the parameters' gradients."""
+    if case.operator == "learned constants":
+        y, d = oracle.lrn_step(x, g, **kwargs | dict(zip(_CONSTANTS, parameters[0], strict=True)))
+        return [y, d["x"], np.array([d[name] for name in _CONSTANTS])]
+    step, names = {
+        "lrn": (oracle.lrn_step, ()),
+        "block": (oracle.lrn_pool_step, ("bias",)),
+        "weights": (oracle.divisive_step, ("weights",)),
+        "l2": (oracle.l2_step, ()),
+        "grn": (oracle.grn_step, ("gamma", "beta")),
+        "gdn": (_gdn_step, ("gamma", "beta")),
+    }[case.operator]
+    y, d = step(x, g, **dict(zip(names, parameters, strict=True)), **kwargs)
+    return [y, *(d[name] for name in ("x", *names))]
 
 
 class Sample(NamedTuple):
@@ -80,18 +101,14 @@ def sample(case: Case, contender: str = "lrnjax") -> Sample:
     if leans_back(case, contender):
         kwargs["before"] = kwargs["size"] // 2
     if case.operator == "block":
-        block = reference.Block(x, *parameters, **kwargs)
-        clear = block.has_clear_winner(1e-5 if case.dtype == "float32" else 2**-5)
-        g, results = normal(clear.shape) * clear, block.results
+        margin = 1e-5 if case.dtype == "float32" else 2**-5
+        clear = oracle.has_clear_winner(margin, x, bias=parameters[0], **kwargs)
+        g = normal(clear.shape) * clear
     else:
         g = normal(case.shape)
-
-        def results(g: np.ndarray) -> reference.Results:
-            return _REFERENCES[case.operator](x, g, *parameters, **kwargs)
-
     # Gradients are linear in g, so an image that comes n times counts as one with n times its g.
     counts = np.reshape([(batch + 1) // 2, batch // 2], (2, 1, 1, 1))
-    y, dx, *gradients = results(g * counts)
+    y, dx, *gradients = _expected(case, x, g * counts, parameters, kwargs)
     x, g, *parameters = (v.astype(np.float32) for v in (x, g, *parameters))
     return Sample(x, g, parameters, [y, dx / np.maximum(counts, 1), *gradients])
 

@@ -10,7 +10,6 @@ import pytest
 import lrnjax
 from tests import oracle
 from tests.cpu.test_kernels import isa, on_cpu  # noqa: F401
-from tests.oracle import pool as pool_oracle
 
 pytestmark = pytest.mark.usefixtures("needs_native")
 block = functools.partial(lrnjax.local_response_norm_pool, implementation="native")
@@ -32,7 +31,7 @@ def check(x, use_bias=True, **kwargs):
     bias = oracle.random((x.shape[kwargs["axis"]],), wide, seed=1) if use_bias else None
     g = oracle.random(jax.eval_shape(functools.partial(block, **kwargs), x).shape, x.dtype, seed=2)
     plain, y, dx, dbias = step(**kwargs)(x, bias, g)
-    expected = pool_oracle.block_all(x, g, bias=bias, **kwargs)
+    expected = oracle.lrn_pool_all(x, g, bias=bias, **kwargs)
     np.testing.assert_array_equal(np.asarray(plain, wide), np.asarray(y, wide))
     oracle.assert_close(y, expected[0])
     oracle.assert_close(dx, expected[1])
@@ -83,7 +82,7 @@ def test_the_first_maximum_or_nan_wins_and_padding_never(isa, pool_first):  # no
     kwargs = {"size": 1, "alpha": 0, "padding": ((2, 1), (1, 2)), "pool_first": pool_first}
     g = oracle.random((3, 4, 4, 70))
     _, y, dx, _ = step(**kwargs)(x, None, g)
-    expected, source = pool_oracle._max_pool(x, 1, (3, 3), (2, 2), kwargs["padding"], False)
+    expected, source = oracle.max_pool(x, 1, (3, 3), (2, 2), kwargs["padding"], False)
     np.testing.assert_allclose(y, expected, rtol=1e-6)
     won = np.isin(np.arange(x.size), source).reshape(x.shape)
     np.testing.assert_array_equal(dx != 0, won if pool_first else won | np.isnan(x))
@@ -94,7 +93,7 @@ def test_each_group_has_its_own_parameters():
     alpha, g = np.float32([1, 2, 5]), oracle.random((3, 2, 19, 14, 20), seed=2)
     _, *actual = jax.jit(jax.vmap(lambda a, *args: step(alpha=a)(*args)))(alpha, x, bias, g)
     for i in range(3):
-        expected = pool_oracle.block_all(x[i], g[i], bias=bias[i], alpha=alpha[i])
+        expected = oracle.lrn_pool_all(x[i], g[i], bias=bias[i], alpha=alpha[i])
         for a, e in zip(actual, expected, strict=True):
             oracle.assert_close(a[i], e)
 

@@ -17,7 +17,6 @@ from lrnjax._ops.pool.api import make_pool_op
 from lrnjax._ops.pool.pallas.tiles import Tile
 from tests import oracle
 from tests.gpu.interpreter import assert_no_race, checking_interpreter, run_on_cpu
-from tests.oracle import pool as pool_oracle
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
 
@@ -49,7 +48,7 @@ def check(capfd, caplog):
 
         y, saved, gradients, residuals = run_on_cpu(run, x, g)
         assert_no_race(capfd, caplog)
-        expected = pool_oracle.block_all(x, g, **kwargs)
+        expected = oracle.lrn_pool_all(x, g, **kwargs)
         assert y.dtype == x.dtype
         oracle.assert_close(y, expected[0])
         for actual, residual in zip(saved, residuals, strict=True):

@@ -10,7 +10,6 @@ from benchmarks.layers import BLOCKS
 from lrnjax._core.jax_compat import device_target
 from lrnjax._gpu import devices
 from tests import oracle
-from tests.oracle import pool as pool_oracle
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -32,12 +31,11 @@ def without_near_ties(g, x, bias, kwargs):
     geometry = ("window_shape", "strides", "padding", "ceil_mode")
     pooling = {name: v for name, v in kwargs.items() if name in geometry}
     normalizing = {name: v for name, v in kwargs.items() if name not in geometry}
-    v = pool_oracle.block(x, bias=bias, window_shape=(1, 1), strides=(1, 1), **normalizing)
+    v = oracle.lrn_pool(x, bias=bias, window_shape=(1, 1), strides=(1, 1), **normalizing)
     ramp = 1e-6 * np.arange(v.shape[1] * v.shape[2]).reshape(*v.shape[1:3], 1)
     # Tilted either way, a window gives the same mean only if the same pixel wins both times.
     up, down, level = (
-        pool_oracle.block(v + tilt * ramp * np.abs(v), 1, alpha=0.0, **pooling)
-        for tilt in (1, -1, 0)
+        oracle.lrn_pool(v + tilt * ramp * np.abs(v), 1, alpha=0.0, **pooling) for tilt in (1, -1, 0)
     )
     return np.where(np.abs(up + down - 2 * level) > 1e-12, np.zeros_like(g), g)
 
@@ -58,7 +56,7 @@ def check(x, *, first=0, **kwargs):
     if not kwargs.get("pool_first"):
         g = without_near_ties(g, x[first:], bias, kwargs)
         assert (g != 0).mean() > 0.9
-    expected = pool_oracle.block_all(x[first:], g, bias=bias, **kwargs)
+    expected = oracle.lrn_pool_all(x[first:], g, bias=bias, **kwargs)
     for actual, value in zip(jax.jit(both_ways)(x, bias, g), expected, strict=True):
         oracle.assert_close(actual, value)
     oracle.assert_close(jax.jit(block)(x[first:], bias), expected[0])  # saves nothing

@@ -25,21 +25,9 @@ def backend(request):
         yield request.param
 
 
-def expected_step(x, gamma, beta, g, mask=True, axis=-1, spatial_axes=None, epsilon=1e-6):
-    """y and the gradients of x, gamma and beta, by the chain rule in float64."""
-    x, g, axis = np.asarray(x, np.float64), np.asarray(g, np.float64), axis % x.ndim
-    others = tuple(a for a in range(x.ndim) if a != axis)
-    space = tuple(a for a in others if a) if spatial_axes is None else spatial_axes
-    gamma, beta = (np.expand_dims(np.asarray(v, np.float64), others) for v in (gamma, beta))
-    counted = np.where(mask, x, 0)
-    norm = np.sqrt((counted**2).sum(space, keepdims=True))
-    divisor = norm.mean(axis, keepdims=True) + epsilon
-    drelative = (g * gamma * x).sum(space, keepdims=True)
-    ddivisor = -(drelative * norm / divisor**2).sum(axis, keepdims=True)
-    dnorm = drelative / divisor + ddivisor / x.shape[axis]
-    dx = g * gamma * norm / divisor + g + dnorm * counted / np.where(norm == 0, 1, norm)
-    y = gamma * x * norm / divisor + beta + x
-    return y, dx, (g * x * norm / divisor).sum(others), g.sum(others)
+def expected_step(x, gamma, beta, g, mask=None, **kwargs):
+    y, gradients = oracle.grn_step(x, g, gamma, beta, mask=mask, **kwargs)
+    return y, gradients["x"], gradients["gamma"], gradients["beta"]
 
 
 def step(x, gamma, beta, g, mask=None, **kwargs):
@@ -66,19 +54,6 @@ def check(implementation, *arrays, **kwargs):
     for ours, expected in zip(actual, expected_step(*arrays, **kwargs), strict=True):
         oracle.assert_close(ours, expected)
     return actual
-
-
-def test_the_reference_gradients_are_slopes_of_the_definition():
-    *point, g = arguments()
-    for mask in (True, random_mask((2, 5, 3, 1))):
-        for i, grad in enumerate(expected_step(*point, g, mask, epsilon=2)[1:]):
-
-            def loss(value, i=i, mask=mask):
-                moved = [*point[:i], value, *point[i + 1 :]]
-                return (expected_step(*moved, g, mask, epsilon=2)[0] * g).sum()
-
-            oracle.assert_close(grad, oracle.slope(loss, point[i]), tolerance=1e-7)
-    oracle.assert_close(expected_step(*point, g)[0], oracle.grn(*point))
 
 
 @pytest.mark.parametrize(

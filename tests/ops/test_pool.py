@@ -14,7 +14,6 @@ from lrnjax import conventions
 from lrnjax._core import chunks
 from tests import oracle
 from tests.family import QUICKLY
-from tests.oracle import pool as pool_oracle
 from tests.support import skip_if_refused
 
 NAN, INF = np.nan, np.inf
@@ -39,13 +38,13 @@ def check(implementation, x, size=4, *, bias="random", **kwargs):
     kwargs = {"alpha": 2.0, "relu": True} | kwargs
     if isinstance(bias, str):
         bias = oracle.random(x.shape[kwargs.get("axis", -1)], seed=1)
-    shape = pool_oracle.block(x, size, bias=bias, **kwargs).shape
+    shape = oracle.lrn_pool(x, size, bias=bias, **kwargs).shape
     g = (1 + abs(oracle.random(shape, seed=2))).astype(x.dtype)
     f = jax.jit(step(size, implementation=implementation, **kwargs), compiler_options=QUICKLY)
     with skip_if_refused(implementation):
         results = f(x, bias, g)
     assert results[0].dtype == results[1].dtype == x.dtype
-    expected = pool_oracle.block_all(x, g, size, bias=bias, **kwargs)
+    expected = oracle.lrn_pool_all(x, g, size, bias=bias, **kwargs)
     for actual, wanted in zip(jax.tree.leaves(results), expected, strict=False):
         oracle.assert_close(actual, wanted)
     return results
@@ -106,7 +105,7 @@ def test_a_batch_that_xla_takes_in_chunks(axis, monkeypatch):
     assert "while" in jax.jit(f).lower(x).as_text() or jax.default_backend() != "cpu"
     g = oracle.random(y.shape, seed=1)
     tangent = jax.jit(lambda x, v: jax.jvp(f, [x], [v])[1])(x, dx)
-    expected = pool_oracle.block_all(x, g, 4, alpha=2.0, axis=axis)[1]
+    expected = oracle.lrn_pool_all(x, g, 4, alpha=2.0, axis=axis)[1]
     assert np.vdot(tangent, g) == pytest.approx(np.vdot(expected, dx), rel=1e-5)
 
 
@@ -170,14 +169,14 @@ def test_it_is_flaxs_max_pool_of_lrn(pooling):
 
 def test_an_int_serves_every_axis():
     x = oracle.random((2, 6, 7, 8))
-    expected = pool_oracle.block(x, strides=(3, 3), padding=[(1, 1), (1, 1)])
+    expected = oracle.lrn_pool(x, strides=(3, 3), padding=[(1, 1), (1, 1)])
     for padding in (1, (1, 1)):
         oracle.assert_close(block(x, strides=3, padding=padding), expected)
 
 
 def test_it_takes_a_convention():
     x, settings = oracle.random((2, 9, 7, 7)), conventions.caffe(5, alpha=2.0)
-    oracle.assert_close(block(x, **settings), pool_oracle.block(x, 5, alpha=2.0, axis=1))
+    oracle.assert_close(block(x, **settings), oracle.lrn_pool(x, 5, alpha=2.0, axis=1))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])

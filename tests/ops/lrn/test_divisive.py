@@ -11,7 +11,6 @@ import lrnjax
 from lrnjax._core import chunks
 from lrnjax._ops.lrn import xla
 from tests import oracle
-from tests.oracle.divisive import reference
 
 
 @pytest.fixture(params=["conv", "xla", "native"])
@@ -36,24 +35,10 @@ def check(implementation, x, sizes, axis, padding="zeros", beta=0.6, k=1.5):
 
     y, grads = run(point, g)
     assert y.dtype == grads["x"].dtype == x.dtype
-    expected_y, expected_grads = reference(g=g, **point, **kwargs)
+    expected_y, expected_grads = oracle.divisive_step(g=g, **point, **kwargs)
     oracle.assert_close(y, expected_y)
     for name, grad in grads.items():
         oracle.assert_close(grad, expected_grads[name])
-
-
-@pytest.mark.parametrize("padding", ["zeros", "wrap", "reflect"])
-def test_the_reference_gradients_are_central_differences(padding):
-    x, g = oracle.random((3, 4)), oracle.random((3, 4), seed=1)
-    point = {"x": x, "weights": np.abs(oracle.random((2, 5), seed=2)), "beta": 0.6, "k": 1.5}
-    at = functools.partial(reference, g=g, axis=(0, 1), padding=padding)
-
-    def loss(name, value):
-        return (at(**point | {name: value})[0] * g).sum()
-
-    for name, grad in at(**point)[1].items():
-        slope = oracle.slope(functools.partial(loss, name), point[name])
-        np.testing.assert_allclose(grad, slope, atol=1e-8)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +94,7 @@ def test_gradients_of_huge_and_tiny_inputs(implementation, size, k):
     x = np.float32(size) * oracle.random((4, 9))
     g, weights = x / np.float32(size), np.float32([0.5, 1, 2])
     f = functools.partial(lrnjax.divisive_norm, beta=0.75, k=k, implementation=implementation)
-    grads = reference(x, g, weights, 0.75, k, -1)[1]
+    grads = oracle.divisive_step(x, g, weights, 0.75, k, -1)[1]
     for name, grad in zip(["x", "weights"], jax.vjp(f, x, weights)[1](g), strict=True):
         oracle.assert_close(grad, grads[name])
 

@@ -14,7 +14,6 @@ from lrnjax._core.op import Target
 from lrnjax._ops.lrn import native
 from lrnjax._ops.lrn.divisive import make_divisive_op
 from tests import oracle
-from tests.oracle.divisive import reference
 
 pytestmark = pytest.mark.usefixtures("needs_native")
 lrn = functools.partial(lrnjax.local_response_norm, implementation="native")
@@ -74,8 +73,8 @@ def test_every_tiling(monkeypatch, shape, axis, sizes, beta):
             backward(box, x, (), g, wrt=frozenset(["a", "beta", "k"])),
         )
 
-    expected_y, of_weighted = reference(x, g, weights, beta, 1.5, axis)
-    of_box = reference(x, g, np.full(sizes, 0.7), beta, 1.5, axis)[1]
+    expected_y, of_weighted = oracle.divisive_step(x, g, weights, beta, 1.5, axis)
+    of_box = oracle.divisive_step(x, g, np.full(sizes, 0.7), beta, 1.5, axis)[1]
     of_box["a"] = of_box["weights"].sum()
     for y, *gradients in on_each_instruction_set(monkeypatch, run, x, g):
         oracle.assert_close(y, expected_y)
@@ -111,7 +110,7 @@ def test_long_sums_are_accurate_and_repeat():
         return jax.vjp(lambda point: f(**point), point)[1](g)[0]
 
     first, second = (jax.device_get(grads(point, x, g)) for _ in range(2))
-    expected = reference(row, cotangent, axis=1, **point)[1]
+    expected = oracle.divisive_step(row, cotangent, axis=1, **point)[1]
     for name in point:
         oracle.assert_close(first[name], copies * expected[name])
         np.testing.assert_array_equal(first[name], second[name])
@@ -127,7 +126,7 @@ def test_each_example_has_its_own_parameters_and_gradients():
 
     dweights, dbeta = jax.jit(jax.vmap(grads))(x, g, weights, betas)
     for i in range(3):
-        expected = reference(x[i], g[i], weights[i], float(betas[i]), 1.0, 1)[1]
+        expected = oracle.divisive_step(x[i], g[i], weights[i], float(betas[i]), 1.0, 1)[1]
         oracle.assert_close(np.asarray(dweights)[i], expected["weights"])
         oracle.assert_close(np.asarray(dbeta)[i], expected["beta"])
 
@@ -135,7 +134,9 @@ def test_each_example_has_its_own_parameters_and_gradients():
 def test_alpha_can_leave_zero():
     x, g = inputs((4, 9))
     dalpha = jax.grad(lambda alpha: (lrn(x, 3, alpha=alpha, k=2, reduction="sum") * g).sum())(0.0)
-    oracle.assert_close(dalpha, reference(x, g, np.zeros(3), 0.75, 2, 1)[1]["weights"].sum())
+    oracle.assert_close(
+        dalpha, oracle.divisive_step(x, g, np.zeros(3), 0.75, 2, 1)[1]["weights"].sum()
+    )
 
 
 @pytest.mark.parametrize("cache_scale", [False, True])
