@@ -33,7 +33,6 @@ struct Kernel {
 #else
 #define LRNJAX_BASELINE(name) nullptr
 #endif
-#define LRNJAX_KERNEL(name) \
-  { LRNJAX_AVX512(name), LRNJAX_AVX2(name), LRNJAX_BASELINE(name) }
+#define LRNJAX_KERNEL(name) {LRNJAX_AVX512(name), LRNJAX_AVX2(name), LRNJAX_BASELINE(name)}
 
 }  // namespace lrnjax

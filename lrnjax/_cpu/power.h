@@ -51,7 +51,7 @@ struct Logarithm {
 
 // Whether any lane is above `limit`.
 INLINE bool AnyAbove(Bits a, uint32_t limit) {
-  const auto max = [](auto l, auto r) LAMBDA { return l > r ? l : r; };
+  const auto max = [](auto l, auto r) ALWAYS_INLINE { return l > r ? l : r; };
   const Vector<uint32_t> most = max(max(a.v[0], a.v[1]), max(a.v[2], a.v[3]));
 #if defined(__AVX512F__)
   return _mm512_cmpgt_epu32_mask((__m512i)most, _mm512_set1_epi32(limit));
@@ -99,8 +99,8 @@ class AnyPower {
 };
 
 #ifdef __AVX2__
-// s^p for |p| <= 1 with no logarithm, in about two thirds of the instructions. With s = (1 + t) 2^e, it is a
-// polynomial in t times 2^(p e), from two tables of eight. The error is below 8e-7.
+// s^p for |p| <= 1 with no logarithm, in about two thirds of the instructions. With s = (1 + t)
+// 2^e, it is a polynomial in t times 2^(p e), from two tables of eight. The error is below 8e-7.
 class TabledPower {
  public:
   TabledPower() = default;
@@ -217,7 +217,8 @@ class Power {
   INLINE P Factor(P s, P* log2) const {
     if constexpr (sizeof(F) == 4) {
 #ifdef __AVX2__
-      if (has_table_ && !log2) return table_(s, [&]() LAMBDA { return series_(s, Logarithm(s)); });
+      if (has_table_ && !log2)
+        return table_(s, [&]() ALWAYS_INLINE { return series_(s, Logarithm(s)); });
 #endif
       if (method_ == kSeries) {
         const Logarithm log(s);
@@ -260,15 +261,15 @@ template <class F, class Loop>
 INLINE void WithGain(F beta, Loop loop) {
   using P = Pack<F>;
   if constexpr (sizeof(F) == 4) {
-    if (beta == 0.75) return loop([](P s) LAMBDA { return FromRoot(Root(s)); });
+    if (beta == 0.75) return loop([](P s) ALWAYS_INLINE { return FromRoot(Root(s)); });
     if (beta != 0.5 && beta != 0 && beta >= -16 && beta <= 16) {
-      return loop([power = AnyPower(-beta)](P s) LAMBDA { return power(s, Logarithm(s)); });
+      return loop([power = AnyPower(-beta)](P s) ALWAYS_INLINE { return power(s, Logarithm(s)); });
     }
   } else if (beta == 0.75) {
-    return loop([](P s) LAMBDA { return 1 / (Sqrt(s) * Sqrt(Sqrt(s))); });
+    return loop([](P s) ALWAYS_INLINE { return 1 / (Sqrt(s) * Sqrt(Sqrt(s))); });
   }
-  if (beta == 0.5) return loop([](P s) LAMBDA { return 1 / Sqrt(s); });
-  loop([=](P s) LAMBDA {
+  if (beta == 0.5) return loop([](P s) ALWAYS_INLINE { return 1 / Sqrt(s); });
+  loop([=](P s) ALWAYS_INLINE {
     F lanes[P::kSize];
     Store(lanes, s);
     LibraryPower(lanes, -beta);

@@ -11,12 +11,12 @@
 #endif
 
 #ifdef __SANITIZE_ADDRESS__  // instrumenting every inlined copy would take a quarter of an hour
-#define LAMBDA
+#define ALWAYS_INLINE
 #else
-#define LAMBDA __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
 #endif
-#define INLINE inline LAMBDA
-#define STAGE __attribute__((noinline))
+#define INLINE inline ALWAYS_INLINE
+#define NOINLINE __attribute__((noinline))
 #define COLD __attribute__((noinline, cold))
 
 // Internal linkage, or the linker could give the baseline code an AVX-512 copy of a function.
@@ -61,7 +61,7 @@ INLINE Pack<T> Each(Function f) {
   static_assert(kVectors == 4);
   return {{(Vector<T>)f(0), (Vector<T>)f(1), (Vector<T>)f(2), (Vector<T>)f(3)}};
 }
-#define EACH(T, expression) Each<T>([&](int u) LAMBDA { return expression; })
+#define EACH(T, expression) Each<T>([&](int u) ALWAYS_INLINE { return expression; })
 
 #define OPERATOR(op, Result)                                       \
   template <class T>                                               \

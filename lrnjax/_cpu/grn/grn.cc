@@ -35,7 +35,7 @@ struct Channels {
 
   // Where the squares may have overflowed or underflowed, sets a power of two to multiply x by.
   // Returns whether there is such a channel.
-  static STAGE bool Rescale(Range range, const F* sums, F* factors) {
+  static NOINLINE bool Rescale(Range range, const F* sums, F* factors) {
     bool any = false;
     for (int64_t c = range.first; c < range.last; ++c) {
       if (sums[c] < 1 / kHuge || sums[c] > kHuge) {
@@ -46,20 +46,20 @@ struct Channels {
     return any;
   }
 
-  STAGE void SetNorms(Range range, const F* sums, const F* factors) const {
+  NOINLINE void SetNorms(Range range, const F* sums, const F* factors) const {
     for (int64_t c = range.first; c < range.last; c += kSize) {
       norms.Put(c, range.last, Sqrt(Load(sums + c)) / Load(factors + c), 0);
     }
   }
 
-  STAGE F Divisor() const {
+  NOINLINE F Divisor() const {
     Pack<F> total{};
     for (int64_t c = 0; c < count; c += kSize) total = total + norms.At(c);
     const F divisor = Total(total) / count + epsilon;
     return divisor == 0 ? 1 : divisor;
   }
 
-  STAGE void ForwardFactors(Range range, F* gains, F* offsets) const {
+  NOINLINE void ForwardFactors(Range range, F* gains, F* offsets) const {
     const F divisor = Divisor();
     for (int64_t c = range.first; c < range.last; c += kSize) {
       Store(gains + c, 1 + gamma.At(c) * (norms.At(c) / divisor));
@@ -67,7 +67,7 @@ struct Channels {
     }
   }
 
-  STAGE void BackwardFactors(Range range, F* gains, F* inverses, F* norm_grads) const {
+  NOINLINE void BackwardFactors(Range range, F* gains, F* inverses, F* norm_grads) const {
     const F divisor = Divisor();
     Pack<F> total{};
     for (int64_t c = 0; c < count; c += kSize) {
@@ -127,8 +127,8 @@ struct Image {
   }
 
   // The methods work on a copy of the image, whose fields no store can change.
-  static STAGE void SumSquares(const Image self, Range range, F* sums, const F* factors) {
-    self.layout.Sum(range, {sums}, self.scratch + 2, [&](Place at) LAMBDA {
+  static NOINLINE void SumSquares(const Image self, Range range, F* sums, const F* factors) {
+    self.layout.Sum(range, {sums}, self.scratch + 2, [&](Place at) ALWAYS_INLINE {
       self.Prefetch(self.x, at);
       const Pack<F> v = self.Counted(at) * at.Of(factors);
       return Terms<F, 1>{{v * v}};
@@ -145,17 +145,17 @@ struct Image {
     channels.SetNorms(range, sums, factors);
   }
 
-  static STAGE void Forward(const Image self, Range range) {
+  static NOINLINE void Forward(const Image self, Range range) {
     F *gains = self.scratch[0], *offsets = self.scratch[1];
     self.channels.ForwardFactors(range, gains, offsets);
-    self.layout.ForPacks(range, [&](Place at) LAMBDA {
+    self.layout.ForPacks(range, [&](Place at) ALWAYS_INLINE {
       self.Put(at, self.x.At(at.i) * at.Of(gains) + at.Of(offsets));
     });
   }
 
-  static STAGE void BackwardSums(const Image self, Range range) {
+  static NOINLINE void BackwardSums(const Image self, Range range) {
     F *sum_gx = self.scratch[0], *sum_g = self.scratch[1];
-    self.layout.Sum(range, {sum_gx, sum_g}, self.scratch + 2, [&](Place at) LAMBDA {
+    self.layout.Sum(range, {sum_gx, sum_g}, self.scratch + 2, [&](Place at) ALWAYS_INLINE {
       self.Prefetch(self.x, at), self.Prefetch(self.g, at);
       Pack<F> v = self.x.At(at.i);
       if (self.mask.data) v = Keep(at.Counts(self.mask) | (v - v == 0), v);  // or it is finite
@@ -167,10 +167,10 @@ struct Image {
     std::memcpy(self.channels.sum_g.data + range.first, sum_g + range.first, bytes);
   }
 
-  static STAGE void Backward(const Image self, Range range) {
+  static NOINLINE void Backward(const Image self, Range range) {
     F *gains = self.scratch[0], *inverses = self.scratch[1], *norm_grads = self.scratch[2];
     self.channels.BackwardFactors(range, gains, inverses, norm_grads);
-    self.layout.ForPacks(range, [&](Place at) LAMBDA {
+    self.layout.ForPacks(range, [&](Place at) ALWAYS_INLINE {
       const Pack<F> through_norm = self.Counted(at) * at.Of(inverses) * at.Of(norm_grads);
       self.Put(at, self.g.At(at.i) * at.Of(gains) + through_norm);
     });

@@ -64,7 +64,8 @@ struct ChannelsFirst {
     for (int lane = 0; lane < kSize; ++lane) lanes[lane] = lane;
     const Mask<F> tail = Load(lanes) < static_cast<Int<F>>(positions - last);
     for (int64_t c = range.first; c < range.last; ++c) {
-      const auto at = [&](int64_t p) LAMBDA { return term(Place{c * positions + p, c, p, 0}); };
+      const auto at = [&](int64_t p)
+                          ALWAYS_INLINE { return term(Place{c * positions + p, c, p, 0}); };
       Terms<F, kCount> total{}, part = at(last);
       FOR_EACH_SUM part.of[k] = Keep(tail, part.of[k]);
       for (int64_t p = 0; p < last;) {

@@ -93,12 +93,14 @@ class Columns {
   template <class Term>
   INLINE void Sum(Value* sums, Term term) const {
     Value parts[kColumns / kSize];
-    ForValues([&](int64_t slot, int64_t) LAMBDA { sums[slot] = Splat<F>(0); });
+    ForValues([&](int64_t slot, int64_t) ALWAYS_INLINE { sums[slot] = Splat<F>(0); });
     for (int64_t i = begin_, end = i + axis_.period; i < end; i += kBlock * axis_.stride) {
-      ForValues([&](int64_t slot, int64_t) LAMBDA { parts[slot] = Splat<F>(0); });
-      ForRows(i, Min(end, i + kBlock * axis_.stride),
-              [&](int64_t slot, int64_t j) LAMBDA { parts[slot] = parts[slot] + term(slot, j); });
-      ForValues([&](int64_t slot, int64_t) LAMBDA { sums[slot] = sums[slot] + parts[slot]; });
+      ForValues([&](int64_t slot, int64_t) ALWAYS_INLINE { parts[slot] = Splat<F>(0); });
+      ForRows(i, Min(end, i + kBlock * axis_.stride), [&](int64_t slot, int64_t j) ALWAYS_INLINE {
+        parts[slot] = parts[slot] + term(slot, j);
+      });
+      ForValues([&](int64_t slot, int64_t)
+                    ALWAYS_INLINE { sums[slot] = sums[slot] + parts[slot]; });
     }
   }
 
@@ -147,32 +149,32 @@ struct Kernel {
   INLINE void Forward(const Lines& lines) const {
     using V = typename Lines::Value;
     V sums[kSlots], factors[kSlots];
-    lines.Sum(sums, [&](int64_t, int64_t i) LAMBDA {
+    lines.Sum(sums, [&](int64_t, int64_t i) ALWAYS_INLINE {
       x.Prefetch(i + lines.Ahead());
       const Pack<F> v = x.At(i);
       return v * v;
     });
     // Where the squares may have overflowed or underflowed, sum again times a power of two.
     bool rescaled = false;
-    lines.ForValues([&](int64_t slot, int64_t) LAMBDA {
+    lines.ForValues([&](int64_t slot, int64_t) ALWAYS_INLINE {
       const auto small = sums[slot] < 1 / kHuge;
       const auto large = sums[slot] > kHuge;
       factors[slot] = Select(small, V{} + kHuge, Select(large, V{} + 1 / kHuge, V{} + 1));
       rescaled |= Any(small | large);
     });
     if (__builtin_expect(rescaled, 0)) {
-      lines.Sum(sums, [&](int64_t slot, int64_t i) LAMBDA {
+      lines.Sum(sums, [&](int64_t slot, int64_t i) ALWAYS_INLINE {
         const Pack<F> v = x.At(i) * factors[slot];
         return v * v;
       });
     }
     V* const inverses = sums;
-    lines.ForValues([&](int64_t slot, int64_t line) LAMBDA {
+    lines.ForValues([&](int64_t slot, int64_t line) ALWAYS_INLINE {
       const V norm = Sqrt(sums[slot]);
       if (norms.data) lines.Set(norms, line, norm / factors[slot]);
       inverses[slot] = 1 / OrOne(AtLeast(norm, epsilon * factors[slot]));
     });
-    lines.ForPacks([&](int64_t slot, int64_t i) LAMBDA {
+    lines.ForPacks([&](int64_t slot, int64_t i) ALWAYS_INLINE {
       out.Put(i, lines.End(limit), x.At(i) * factors[slot] * inverses[slot], lines.Ahead());
     });
   }
@@ -181,19 +183,19 @@ struct Kernel {
   INLINE void Backward(const Lines& lines) const {
     using V = typename Lines::Value;
     V inverses[kSlots], along[kSlots], slopes[kSlots];
-    lines.ForValues([&](int64_t slot, int64_t line) LAMBDA {
+    lines.ForValues([&](int64_t slot, int64_t line) ALWAYS_INLINE {
       inverses[slot] = 1 / OrOne(AtLeast(lines.Get(norms, line), epsilon));
     });
-    lines.Sum(along, [&](int64_t slot, int64_t i) LAMBDA {
+    lines.Sum(along, [&](int64_t slot, int64_t i) ALWAYS_INLINE {
       x.Prefetch(i + lines.Ahead()), g.Prefetch(i + lines.Ahead());
       return g.At(i) * (x.At(i) * inverses[slot]);
     });
-    lines.ForValues([&](int64_t slot, int64_t line) LAMBDA {
+    lines.ForValues([&](int64_t slot, int64_t line) ALWAYS_INLINE {
       const V norm = lines.Get(norms, line);
       along[slot] = Select(norm < epsilon, V{}, along[slot]);
       slopes[slot] = Select(norm == 0, V{} + slope_at_zero, inverses[slot]);
     });
-    lines.ForPacks([&](int64_t slot, int64_t i) LAMBDA {
+    lines.ForPacks([&](int64_t slot, int64_t i) ALWAYS_INLINE {
       const Pack<F> dx = (g.At(i) - x.At(i) * inverses[slot] * along[slot]) * slopes[slot];
       out.Put(i, lines.End(limit), dx, lines.Ahead());
     });
@@ -231,7 +233,7 @@ void Run(const Job& job, int64_t task, void*, double*) {
                          static_cast<F>(job.epsilon),
                          static_cast<F>(job.slope_at_zero),
                          end * axis.period};
-  const auto run = [&](auto lines) LAMBDA {
+  const auto run = [&](auto lines) ALWAYS_INLINE {
     for (int64_t slab = first; slab < end; ++slab) {
       lines.MoveTo(slab * axis.period + column, slab * axis.stride + column);
       job.g ? kernel.Backward(lines) : kernel.Forward(lines);
@@ -246,9 +248,8 @@ void Run(const Job& job, int64_t task, void*, double*) {
 namespace lrnjax::ISA {
 
 Plan<L2Job> PlanL2(const L2Job& job) {
-  return WithType(job.type, [&](auto type) {
-    return Plan<L2Job>{Tiling(job).tasks, 0, Run<decltype(type)>};
-  });
+  return WithType(
+      job.type, [&](auto type) { return Plan<L2Job>{Tiling(job).tasks, 0, Run<decltype(type)>}; });
 }
 
 }  // namespace lrnjax::ISA

@@ -162,19 +162,19 @@ class Pass {
 
   // Scale and Output in one, for beta 0.75. Each root is taken a round before it is needed.
   template <class R>
-  STAGE void FusedOutput(int64_t run) const {
+  NOINLINE void FusedOutput(int64_t run) const {
     const Array<T> x = task_.x, y = task_.out;
     const Array<F> saved = task_.saved;
     const int64_t stride = Stride(), begin = task_.Begin(run), end = task_.End(run);
     const int64_t next = task_.t.pitch, ahead = task_.t.after + next;
     const F a = task_.a, k = task_.k;
-    const auto load = [&](int64_t i) LAMBDA { return Load(x.data + i); };
-    const auto finish = [&](int64_t i, Pack<F> root) LAMBDA {
+    const auto load = [&](int64_t i) ALWAYS_INLINE { return Load(x.data + i); };
+    const auto finish = [&](int64_t i, Pack<F> root) ALWAYS_INLINE {
       y.template Put<true>(i, end, load(i) * FromRoot(root), next);
     };
     Window<F, kAxes> window = window_;
     Pack<F> root = Splat<F>(1);
-    window.Sweep(begin, end, [&](int64_t i) LAMBDA {
+    window.Sweep(begin, end, [&](int64_t i) ALWAYS_INLINE {
       x.Prefetch(i + ahead);
       const Pack<F> scale = k + a * window.template Sum<R, true>(i, stride, load), last = root;
       if (saved.data) saved.template Put<true>(i, end, scale, next);
@@ -196,19 +196,19 @@ class Pass {
   }
 
   template <class R, bool kWeights, bool kInside>
-  STAGE void Scale(int64_t run) const {
+  NOINLINE void Scale(int64_t run) const {
     const Array<T> x = task_.x;
     const int64_t stride = Stride(), next = task_.t.after + task_.t.pitch;
     const F a = task_.a, k = task_.k, *weights = task_.weights;
     const bool a_is_zero = !R::kKnown && a == 0;
-    const auto load = [&](int64_t i) LAMBDA { return x.template At<kInside>(i); };
+    const auto load = [&](int64_t i) ALWAYS_INLINE { return x.template At<kInside>(i); };
     F* scales = task_.scales;
     Window<F, kAxes> window = window_;
-    window.Sweep(task_.Begin(run), task_.End(run), [&](int64_t i) LAMBDA {
+    window.Sweep(task_.Begin(run), task_.End(run), [&](int64_t i) ALWAYS_INLINE {
       x.Prefetch(i + next);
       Pack<F> sum{};
       if constexpr (kWeights) {
-        window.ForEachTap(i, stride, [&](int64_t tap, int64_t j, auto keep) LAMBDA {
+        window.ForEachTap(i, stride, [&](int64_t tap, int64_t j, auto keep) ALWAYS_INLINE {
           const Pack<F> v = keep(load(j));
           sum = sum + weights[tap] * (v * v);
         });
@@ -223,14 +223,15 @@ class Pass {
 
   // dx, from what Task::Terms put in the ring.
   template <class R>
-  STAGE void GradientBySums(int64_t run, Ring<F> ring, const Window<F, kAxes>& mirrored) const {
+  NOINLINE void GradientBySums(int64_t run, Ring<F> ring, const Window<F, kAxes>& mirrored) const {
     const Array<T> x = task_.x, dx = task_.out;
     const int64_t end = task_.End(run), next = task_.t.pitch, offset = task_.RingOffset(run);
     const int64_t stride = RingStride();
     const F factor = -2 * task_.a * task_.beta / Task<T>::kBoost;
-    const auto term = [&](int64_t slot) LAMBDA { return Load(ring.terms + (slot & ring.wrap)); };
+    const auto term = [&](int64_t slot)
+                          ALWAYS_INLINE { return Load(ring.terms + (slot & ring.wrap)); };
     Window<F, kAxes> window = mirrored;
-    window.Sweep(task_.Begin(run), end, [&](int64_t i) LAMBDA {
+    window.Sweep(task_.Begin(run), end, [&](int64_t i) ALWAYS_INLINE {
       const auto sum = window.template Sum<typename R::Mirrored, false>(i + offset, stride, term);
       const Pack<F> direct = Load(ring.direct + ((i + offset) & ring.wrap));
       const Pack<F> through_scale = x.template At<R::kKnown>(i) * sum * factor;
@@ -241,25 +242,27 @@ class Pass {
   // dx, from what Task::Ratios put in the ring. But for a factor of -beta, it returns the run's
   // share of the gradient of `a`, and with kWeightGrads adds those of the weights to `lanes`.
   template <bool kWeightGrads>
-  STAGE double GradientByTaps(int64_t run, Ring<F> ring, const Window<F, kAxes>& mirrored,
-                              F* lanes) const {
+  NOINLINE double GradientByTaps(int64_t run, Ring<F> ring, const Window<F, kAxes>& mirrored,
+                                 F* lanes) const {
     const Array<T> xs = task_.x, dx = task_.out;
     const int64_t end = task_.End(run), next = task_.t.pitch, offset = task_.RingOffset(run);
     const int64_t stride = RingStride(), last = Taps(job_) - 1;
     const F factor = -2 * task_.a * task_.beta, *weights = task_.weights;
     Vector<F> total{};
     Window<F, kAxes> window = mirrored;
-    window.Sweep(task_.Begin(run), end, [&](int64_t i) LAMBDA {
+    window.Sweep(task_.Begin(run), end, [&](int64_t i) ALWAYS_INLINE {
       Pack<F> x = xs.At(i), sum{};
       if (end - i < kSize) x = Keep(Load(kFirstLanes<F>.Get(end - i)), x);
-      window.ForEachTap(i + offset, stride, [&](int64_t mirrored_tap, int64_t j, auto keep) LAMBDA {
-        const int64_t tap = last - mirrored_tap, slot = j & ring.wrap;
-        const Pack<F> term = keep(Load(ring.direct + slot) * (Load(ring.terms + slot) * x));
-        sum = sum + (kWeightGrads || weights ? weights[tap] : 1) * term;
-        if constexpr (kWeightGrads) {
-          Write(lanes + tap * kLanes, Read<Vector<F>>(lanes + tap * kLanes) + Products(term, x));
-        }
-      });
+      window.ForEachTap(
+          i + offset, stride, [&](int64_t mirrored_tap, int64_t j, auto keep) ALWAYS_INLINE {
+            const int64_t tap = last - mirrored_tap, slot = j & ring.wrap;
+            const Pack<F> term = keep(Load(ring.direct + slot) * (Load(ring.terms + slot) * x));
+            sum = sum + (kWeightGrads || weights ? weights[tap] : 1) * term;
+            if constexpr (kWeightGrads) {
+              Write(lanes + tap * kLanes,
+                    Read<Vector<F>>(lanes + tap * kLanes) + Products(term, x));
+            }
+          });
       total += Products(sum, x);
       const Pack<F> direct = Load(ring.direct + ((i + offset) & ring.wrap));
       dx.Put(i, end, factor == 0 ? direct : direct + factor * sum, next);

@@ -8,9 +8,9 @@
 
 #include "arrays.h"
 #include "lrn/lrn.h"
-#include "power.h"
 #include "lrn/tiling.h"
 #include "lrn/window.h"
+#include "power.h"
 
 namespace {
 
@@ -100,7 +100,7 @@ struct Task {
 
   // y from `scales`, which it also saves if asked to.
   template <bool kPlain>
-  STAGE void Output(int64_t run) const {
+  NOINLINE void Output(int64_t run) const {
     const Array<T> x = this->x, y = out;
     const Array<F> saved = this->saved;
     const Power<F> power = this->power;
@@ -115,40 +115,42 @@ struct Task {
 
   // Fills the ring with `direct` and kBoost * direct * x / scale.
   template <bool kPlain>
-  STAGE void Terms(int64_t run, Ring<F> ring) const {
+  NOINLINE void Terms(int64_t run, Ring<F> ring) const {
     const Power<F> power = this->power;
-    const auto loop = [&](auto times_power) LAMBDA {
-      ForEachPack<kPlain>(run, [&](int64_t slot, int64_t, auto x, auto g, auto scale) LAMBDA {
-        // A scale that the caller gives may be 0 whatever k is.
-        const Mask<F> zero = IsZero(scale);
-        const Pack<F> direct = times_power(g, scale, zero);
-        Store(ring.direct + (slot & ring.wrap), direct);
-        ring.Put(ring.terms, slot, direct * Drop(zero, x * kBoost / scale));
-      });
+    const auto loop = [&](auto times_power) ALWAYS_INLINE {
+      ForEachPack<kPlain>(run,
+                          [&](int64_t slot, int64_t, auto x, auto g, auto scale) ALWAYS_INLINE {
+                            // A scale that the caller gives may be 0 whatever k is.
+                            const Mask<F> zero = IsZero(scale);
+                            const Pack<F> direct = times_power(g, scale, zero);
+                            Store(ring.direct + (slot & ring.wrap), direct);
+                            ring.Put(ring.terms, slot, direct * Drop(zero, x * kBoost / scale));
+                          });
     };
     if constexpr (kPlain) {
       if (beta == 0.75) {  // the usual beta has a loop with no branch
         return loop([](auto g, auto s, auto zero)
-                        LAMBDA { return g * Drop(zero, FromRoot(Root(s))); });
+                        ALWAYS_INLINE { return g * Drop(zero, FromRoot(Root(s))); });
       }
     }
-    loop([&](auto g, auto s, auto) LAMBDA { return power.template Times<kPlain>(g, s); });
+    loop([&](auto g, auto s, auto) ALWAYS_INLINE { return power.template Times<kPlain>(g, s); });
   }
 
   // Fills the ring with `direct` and x / scale. With kGrads, adds to the gradients of beta and k.
   template <bool kPlain, bool kGrads>
-  STAGE void Ratios(int64_t run, Ring<F> ring, double* sums) const {
+  NOINLINE void Ratios(int64_t run, Ring<F> ring, double* sums) const {
     const Power<F> power = this->power;
     Vector<F> of_beta{}, of_k{};
-    ForEachPack<kPlain>(run, [&](int64_t slot, int64_t left, auto x, auto g, auto scale) LAMBDA {
-      if (!kPlain && left < kSize) g = Keep(Load(kFirstLanes<F>.Get(left)), g);
-      Pack<F> log2;
-      const Pack<F> direct = power.template Times<kPlain>(g, scale, kGrads ? &log2 : nullptr);
-      const Pack<F> ratio = Drop(IsZero(scale), x / scale);
-      ring.Put(ring.direct, slot, direct);
-      ring.Put(ring.terms, slot, ratio);
-      if (kGrads) of_beta += Products(direct * x, log2), of_k += Products(direct, ratio);
-    });
+    ForEachPack<kPlain>(
+        run, [&](int64_t slot, int64_t left, auto x, auto g, auto scale) ALWAYS_INLINE {
+          if (!kPlain && left < kSize) g = Keep(Load(kFirstLanes<F>.Get(left)), g);
+          Pack<F> log2;
+          const Pack<F> direct = power.template Times<kPlain>(g, scale, kGrads ? &log2 : nullptr);
+          const Pack<F> ratio = Drop(IsZero(scale), x / scale);
+          ring.Put(ring.direct, slot, direct);
+          ring.Put(ring.terms, slot, ratio);
+          if (kGrads) of_beta += Products(direct * x, log2), of_k += Products(direct, ratio);
+        });
     if (kGrads) {
       sums[kGradBeta] -= 0.6931471805599453 * SumOfLanes<F>(of_beta);
       sums[kGradK] -= beta * SumOfLanes<F>(of_k);

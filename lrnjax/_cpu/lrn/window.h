@@ -80,13 +80,14 @@ class Walker {
   INLINE Pack<F> Sum(int64_t i, int64_t pitch, Loader load) {
     Pack<F> sum = load(i);
     if (kSquares) sum = sum * sum;
-    const auto add = [&](Pack<F> v) LAMBDA { sum = kSquares ? sum + v * v : sum + v; };
+    const auto add = [&](Pack<F> v) ALWAYS_INLINE { sum = kSquares ? sum + v * v : sum + v; };
     if (IsClear()) {
-      ForNeighbours<R>([&](int64_t d, int64_t) LAMBDA { add(load(i + d * pitch)); });
+      ForNeighbours<R>([&](int64_t d, int64_t) ALWAYS_INLINE { add(load(i + d * pitch)); });
     } else {
       const Int<F>* masks = R::kKnown ? masks_ + at_ : Masks();
-      ForNeighbours<R>([&](int64_t d, int64_t n)
-                           LAMBDA { add(Keep(Load(masks + n * width_), load(i + d * pitch))); });
+      ForNeighbours<R>([&](int64_t d, int64_t n) ALWAYS_INLINE {
+        add(Keep(Load(masks + n * width_), load(i + d * pitch)));
+      });
     }
     return sum;
   }
@@ -133,7 +134,7 @@ class Walker {
     for (int i = 0; i < kSize; ++i) index[i] = i;
     for (int64_t i = axis.period; i < kSize; ++i) index[i] = index[i - axis.period];
     const Mask<F> lanes = Load(index);
-    const auto from = [&](int64_t lane) LAMBDA {
+    const auto from = [&](int64_t lane) ALWAYS_INLINE {
       return lanes > static_cast<Int<F>>(Max(0, Min(lane, kSize)) - 1);
     };
     for (int64_t d = -axis.before; d <= axis.after; ++d, masks += width) {
@@ -186,7 +187,7 @@ class Window {
   template <class R, bool kSquares, class Loader>
   INLINE Pack<F> Sum(int64_t i, int64_t pitch, Loader load) {
     const auto row = [&](int64_t j)
-                         LAMBDA { return inner_.template Sum<R, kSquares>(j, pitch, load); };
+                         ALWAYS_INLINE { return inner_.template Sum<R, kSquares>(j, pitch, load); };
     if constexpr (kAxes == 2) {
       return outer_.template Sum<R, false>(i, outer_stride_, row);
     } else {
@@ -205,7 +206,8 @@ class Window {
     if (inner_.IsClear() && (kAxes == 1 || outer_.IsClear())) {
       for (int64_t r = 0; r < height; ++r) {
         for (int64_t c = 0; c < width; ++c) {
-          f(r * width + c, first + r * rows.stride + c * pitch, [](Pack<F> v) LAMBDA { return v; });
+          f(r * width + c, first + r * rows.stride + c * pitch,
+            [](Pack<F> v) ALWAYS_INLINE { return v; });
         }
       }
       return;
@@ -216,8 +218,9 @@ class Window {
     for (int64_t r = 0; r < height; ++r) {
       const Mask<F> row = kAxes == 2 ? Load(row_masks + r * row_pitch) : Splat<Int<F>>(-1);
       for (int64_t c = 0; c < width; ++c) {
-        f(r * width + c, first + r * rows.stride + c * pitch,
-          [&](Pack<F> v) LAMBDA { return Keep(row & Load(column_masks + c * column_pitch), v); });
+        f(r * width + c, first + r * rows.stride + c * pitch, [&](Pack<F> v) ALWAYS_INLINE {
+          return Keep(row & Load(column_masks + c * column_pitch), v);
+        });
       }
     }
   }

@@ -74,7 +74,7 @@ class Backward {
   void ReadRow(int64_t image, int64_t row, Range columns, int64_t slot) const {
     const auto read = [&](const Images& a) { return a.Read(image, row, columns); };
     const Row g = read(g_), pooled = read(pooled_), winners = read(winners_);
-    ForChunks(job_, columns, [&](Range, int64_t at, int64_t n) LAMBDA {
+    ForChunks(job_, columns, [&](Range, int64_t at, int64_t n) ALWAYS_INLINE {
       winners.GetWinners(at, n, taps_ + slot + at);
       g.Get(at, n, job_.pool_first ? stages_.d() : cotangents_ + slot + at);
       if (job_.pool_first) {
@@ -87,7 +87,7 @@ class Backward {
   void WriteRow(const Tile& tile, int64_t row, int64_t sources, int64_t ring_begin) {
     const Row x = x_.Read(tile.image, row, tile.columns);
     const Row dx = dx_.Open(tile.image, row, tile.columns);
-    ForChunks(job_, tile.columns, [&](Range chunk, int64_t at, int64_t n) LAMBDA {
+    ForChunks(job_, tile.columns, [&](Range chunk, int64_t at, int64_t n) ALWAYS_INLINE {
       if (job_.pool_first) {
         Gather(chunk, sources, ring_begin, result_, dx.From(at + 2 * n));
       } else {
@@ -101,7 +101,8 @@ class Backward {
   }
 
   // For a chunk of inputs, sums the cotangents of the windows that each has won.
-  STAGE void Gather(Range chunk, int64_t rows, int64_t ring_begin, F* to, Upcoming upcoming) const {
+  NOINLINE void Gather(Range chunk, int64_t rows, int64_t ring_begin, F* to,
+                       Upcoming upcoming) const {
     const PoolAxis axis = job_.columns;
     const int64_t channels = job_.channels;
     const Source* sources = sources_;
@@ -112,7 +113,7 @@ class Backward {
       windows.end += windows.end < axis.outputs && Start(axis, windows.end) <= pixel;
       windows.begin +=
           windows.begin < windows.end && Start(axis, windows.begin) + axis.size <= pixel;
-      ForVectors<kLanes>(channels, [&](auto count, int64_t c) LAMBDA {
+      ForVectors<kLanes>(channels, [&](auto count, int64_t c) ALWAYS_INLINE {
         constexpr int kCount = decltype(count)::value;
         V sum[kCount] = {};
         upcoming.Fetch<kCount, 2>((pixel - chunk.begin) * channels + c);
@@ -134,11 +135,12 @@ class Backward {
   }
 
   // Writes a chunk of dx, and adds it to the bias's gradient.
-  STAGE void Emit(const Row& dx, int64_t at, int64_t n) {
+  NOINLINE void Emit(const Row& dx, int64_t at, int64_t n) {
     if (!job_.bias_gradient) return dx.Put(at, n, result_);
     Store(result_ + n, Pack<F>{});
-    dx.Put(at, n, result_,
-           [sums = sums_](int64_t i, Pack<F> v) LAMBDA { Store(sums + i, Load(sums + i) + v); });
+    dx.Put(at, n, result_, [sums = sums_](int64_t i, Pack<F> v) ALWAYS_INLINE {
+      Store(sums + i, Load(sums + i) + v);
+    });
     if (++chunks_ == kChunksPerFlush) FlushSums();
   }
 

@@ -74,7 +74,7 @@ class Forward {
 
   void ReadRow(int64_t image, int64_t row, Range columns, F* slot) const {
     const Row x = x_.Read(image, row, columns);
-    ForChunks(job_, columns, [&](Range, int64_t at, int64_t n) LAMBDA {
+    ForChunks(job_, columns, [&](Range, int64_t at, int64_t n) ALWAYS_INLINE {
       stages_.Activate(x, at, n, job_.pool_first ? slot + at : stages_.u());
       if (!job_.pool_first) stages_.Normalize(n, slot + at, x.From(at + n));
     });
@@ -85,7 +85,7 @@ class Forward {
     const Row y = open(y_), pooled = open(pooled_), winners = open(winners_);
     const Upcoming below = x_.Open(tile.image, band.rows.begin, band.columns)
                                .From(job_.rows.stride * job_.columns.inputs * job_.channels);
-    ForChunks(job_, tile.columns, [&](Range chunk, int64_t at, int64_t n) LAMBDA {
+    ForChunks(job_, tile.columns, [&](Range chunk, int64_t at, int64_t n) ALWAYS_INLINE {
       winners_ ? Pool<true>(chunk, band, below) : Pool<false>(chunk, band, below);
       if (winners_) winners.PutWinners(at, n, chunk_winners_);
       if (pooled_) pooled.Put(at, n, stages_.u());
@@ -106,7 +106,7 @@ class Forward {
   // skipped. Without kNans it takes half the instructions, and only adds up what it reads: it
   // returns false if that sum says that it may have missed a NaN.
   template <bool kWinners, bool kNans>
-  STAGE bool Pool(Range chunk, Band band, Upcoming below) const {
+  NOINLINE bool Pool(Range chunk, Band band, Upcoming below) const {
     const PoolAxis axis = job_.columns;
     const int64_t channels = job_.channels;
     const Tap *const first = taps_, *end = first;
@@ -118,7 +118,7 @@ class Forward {
       if (columns.Size() != width) end = ListTaps(band, width = columns.Size());
       const int64_t offset = (columns.begin - band.columns.begin) * channels;
       const Int<F> corner = band.first_tap + columns.begin - Start(axis, pixel);
-      ForVectors<kLanes>(channels, [&](auto count, int64_t c) LAMBDA {
+      ForVectors<kLanes>(channels, [&](auto count, int64_t c) ALWAYS_INLINE {
         constexpr int kCount = decltype(count)::value;
         V best[kCount], sum[kCount];
         I winner[kCount] = {};

@@ -23,7 +23,7 @@ INLINE void WithStorage(Type type, Function f) {
 
 // Copies integers to another width. The blocks have a fixed size so that the compiler vectorizes.
 template <class From, class To>
-STAGE void CopyIntegers(const From* __restrict from, int64_t n, To* __restrict to) {
+NOINLINE void CopyIntegers(const From* __restrict from, int64_t n, To* __restrict to) {
   int64_t i = 0;
   for (; i + 64 <= n; i += 64) {
     for (int j = 0; j < 64; ++j) to[i + j] = static_cast<To>(from[i + j]);
@@ -60,7 +60,7 @@ struct Row {
   // Stores f(i, pack) for each pack of the n elements from `at`.
   template <class F, class Function>
   INLINE void Get(int64_t at, int64_t n, F* to, Function f) const {
-    WithStorage<F>(type, [&](auto stored) LAMBDA {
+    WithStorage<F>(type, [&](auto stored) ALWAYS_INLINE {
       const Array<decltype(stored)> array(data, 0, size);
       for (int64_t i = 0; i < n; i += Pack<F>::kSize) Store(to + i, f(i, array.At(at + i)));
     });
@@ -69,7 +69,7 @@ struct Row {
   // Writes n elements from `at`, and calls f(i, pack) for each pack.
   template <class F, class Function>
   INLINE void Put(int64_t at, int64_t n, const F* from, Function f) const {
-    WithStorage<F>(type, [&](auto stored) LAMBDA {
+    WithStorage<F>(type, [&](auto stored) ALWAYS_INLINE {
       const Array<decltype(stored)> array(data, 0, size);
       for (int64_t i = 0; i < n; i += Pack<F>::kSize) {
         const Pack<F> v = Load(from + i);
@@ -79,12 +79,12 @@ struct Row {
   }
 
   template <class F>
-  STAGE void Get(int64_t at, int64_t n, F* to) const {
-    Get(at, n, to, [](int64_t, Pack<F> v) LAMBDA { return v; });
+  NOINLINE void Get(int64_t at, int64_t n, F* to) const {
+    Get(at, n, to, [](int64_t, Pack<F> v) ALWAYS_INLINE { return v; });
   }
   template <class F>
-  STAGE void Put(int64_t at, int64_t n, const F* from) const {
-    Put(at, n, from, [](int64_t, Pack<F>) LAMBDA {});
+  NOINLINE void Put(int64_t at, int64_t n, const F* from) const {
+    Put(at, n, from, [](int64_t, Pack<F>) ALWAYS_INLINE {});
   }
 
   template <class I>
@@ -144,7 +144,7 @@ class Images {
   // In blocks of 4 by 4, of which the last overlap the ones before. The processor cannot follow one
   // stream for each channel, so the next row is fetched here.
   template <bool kRead, class T>
-  STAGE void Transpose(int64_t at, int64_t pixels) const {
+  NOINLINE void Transpose(int64_t at, int64_t pixels) const {
     T *const planes = reinterpret_cast<T*>(all_.data) + at, *const row =
                                                                 reinterpret_cast<T*>(buffer_);
     const int64_t channels = channels_, plane = rows_ * columns_;
@@ -171,9 +171,9 @@ class Images {
   template <class T>
   static INLINE void Block(const T* from, int64_t from_pitch, T* to, int64_t to_pitch) {
     using V = Vector<T, 4 * sizeof(T)>;
-    const auto line = [&](int i) LAMBDA { return ::Read<V>(from + i * from_pitch); };
-    const auto low = [](V a, V b) LAMBDA { return V{a[0], b[0], a[1], b[1]}; };
-    const auto high = [](V a, V b) LAMBDA { return V{a[2], b[2], a[3], b[3]}; };
+    const auto line = [&](int i) ALWAYS_INLINE { return ::Read<V>(from + i * from_pitch); };
+    const auto low = [](V a, V b) ALWAYS_INLINE { return V{a[0], b[0], a[1], b[1]}; };
+    const auto high = [](V a, V b) ALWAYS_INLINE { return V{a[2], b[2], a[3], b[3]}; };
     const V a = low(line(0), line(2)), b = low(line(1), line(3));
     const V c = high(line(0), line(2)), d = high(line(1), line(3));
     Write(to, low(a, b)), Write(to + to_pitch, high(a, b));

@@ -44,20 +44,20 @@ class Stages {
   }
 
   // relu(x + bias), for the n elements from `at`.
-  STAGE void Activate(const Row& x, int64_t at, int64_t n, F* to) const {
+  NOINLINE void Activate(const Row& x, int64_t at, int64_t n, F* to) const {
     const P floor = Splat<F>(job_.relu ? 0 : -kInfinity<F>);
-    x.Get(at, n, to, [floor, bias = bias_](int64_t i, P v) LAMBDA {
+    x.Get(at, n, to, [floor, bias = bias_](int64_t i, P v) ALWAYS_INLINE {
       v = v + Load(bias + i);
       return EACH(F, Larger(floor.v[u], v.v[u]));
     });
   }
 
   // LRN of u. `to` must not be u, which later windows still read.
-  STAGE void Normalize(int64_t n, F* to, Upcoming upcoming) const {
+  NOINLINE void Normalize(int64_t n, F* to, Upcoming upcoming) const {
     const F* u = u_;
     const bool may_be_zero = k_ < kLeast<F>;
-    WithGain(beta_, [&](auto gain) LAMBDA {
-      ForScales(n, [&](int64_t i, P scale) LAMBDA {
+    WithGain(beta_, [&](auto gain) ALWAYS_INLINE {
+      ForScales(n, [&](int64_t i, P scale) ALWAYS_INLINE {
         upcoming.Fetch(i);
         P power = gain(scale);
         if (__builtin_expect(may_be_zero, 0)) power = Drop(IsZero(scale), power);
@@ -92,10 +92,10 @@ class Stages {
   INLINE void ForScales(int64_t n, Function f) const {
     const Int<F>*channel = channel_, channels = job_.channels, before = before_, after = after_;
     const F *u = u_, a = a_, k = k_;
-    const auto scale_at = [&](int64_t i) LAMBDA {
+    const auto scale_at = [&](int64_t i) ALWAYS_INLINE {
       P sum = Load(u + i) * Load(u + i);
       ForNeighbours(i, Load(channel + i), channels, before, after,
-                    [&](int64_t j, Mask<F> m) LAMBDA {
+                    [&](int64_t j, Mask<F> m) ALWAYS_INLINE {
                       const P v = Select(m, Load(u + j), P{});
                       sum = sum + v * v;
                     });
@@ -111,12 +111,12 @@ class Stages {
   }
 
   // d becomes d * scale^-beta, and the ratios u / scale. Their product could underflow.
-  STAGE void Terms(int64_t n, Upcoming upcoming) const {
+  NOINLINE void Terms(int64_t n, Upcoming upcoming) const {
     const F* u = u_;
     F *d = d_, *ratios = ratios_;
     const bool may_be_zero = k_ < kLeast<F>;
-    WithGain(beta_, [&](auto gain) LAMBDA {
-      ForScales(n, [&](int64_t i, P scale) LAMBDA {
+    WithGain(beta_, [&](auto gain) ALWAYS_INLINE {
+      ForScales(n, [&](int64_t i, P scale) ALWAYS_INLINE {
         upcoming.Fetch(i);
         P power = gain(scale), ratio = Load(u + i) / scale;
         if (__builtin_expect(may_be_zero, 0)) {
@@ -128,7 +128,7 @@ class Stages {
     });
   }
 
-  STAGE void Gradient(int64_t n, F* to, Upcoming upcoming) const {
+  NOINLINE void Gradient(int64_t n, F* to, Upcoming upcoming) const {
     const Int<F>*channel = channel_, channels = job_.channels, before = before_, after = after_;
     const F *u = u_, *d = d_, *ratios = ratios_, factor = -2 * a_ * beta_;
     const F cut = job_.relu ? 0 : __builtin_nan("");  // the value of u that passes no gradient
@@ -137,7 +137,7 @@ class Stages {
       const P weight = factor * Load(u + i);
       P sum = Load(d + i) + Load(d + i) * (Load(ratios + i) * weight);
       ForNeighbours(i, Load(channel + i), channels, after, before,
-                    [&](int64_t j, Mask<F> m) LAMBDA {
+                    [&](int64_t j, Mask<F> m) ALWAYS_INLINE {
                       sum = Select(m, sum + Load(d + j) * (Load(ratios + j) * weight), sum);
                     });
       Store(to + i, Select(Load(u + i) == cut, P{}, sum));
