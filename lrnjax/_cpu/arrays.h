@@ -1,4 +1,4 @@
-// Reading and writing packs: the 16-bit types, and the ragged ends of an array.
+// Loads and stores packs: converts the 16-bit types, and stays inside an array at its ends.
 #pragma once
 
 #include "job.h"
@@ -54,17 +54,19 @@ INLINE void Store(T* p, Pack<T> a) {
 }
 
 using Bits = Pack<uint32_t>;
-using Halves = Vector<uint16_t, kBytes / 2>;
+using Words = Vector<uint16_t, kBytes / 2>;  // as many lanes as a vector of floats
 constexpr int kLanes32 = Bits::kLanes;
 
-// 16-bit words to and from the low halves of 32-bit lanes.
+// LoadWords widens 16-bit words to 32-bit lanes, and StoreWords narrows them again.
 INLINE Bits LoadWords(const uint16_t* p) {
 #if defined(__AVX512F__)
   return EACH(uint32_t, _mm512_cvtepu16_epi32(Read<__m256i>(p + u * kLanes32)));
 #elif defined(__AVX2__)
   return EACH(uint32_t, _mm256_cvtepu16_epi32(Read<__m128i>(p + u * kLanes32)));
+#elif defined(__aarch64__)
+  return EACH(uint32_t, vmovl_u16(Read<uint16x4_t>(p + u * kLanes32)));
 #else
-  return EACH(uint32_t, __builtin_convertvector(Read<Halves>(p + u * kLanes32), Vector<uint32_t>));
+  return EACH(uint32_t, __builtin_convertvector(Read<Words>(p + u * kLanes32), Vector<uint32_t>));
 #endif
 }
 INLINE void StoreWords(uint16_t* p, Bits a) {
@@ -74,16 +76,21 @@ INLINE void StoreWords(uint16_t* p, Bits a) {
     const __m256i packed = _mm256_packus_epi32((__m256i)a.v[u], (__m256i)a.v[u + 1]);
     Write(p + u * kLanes32, _mm256_permute4x64_epi64(packed, 0xd8));
   }
+#elif defined(__aarch64__)
+#pragma GCC unroll 4
+  for (int u = 0; u < kVectors; ++u) Write(p + u * kLanes32, vmovn_u32(a.v[u]));
 #else
 #pragma GCC unroll 4
-  for (int u = 0; u < kVectors; ++u)
-    Write(p + u * kLanes32, __builtin_convertvector(a.v[u], Halves));
+  for (int u = 0; u < kVectors; ++u) {
+    Write(p + u * kLanes32, __builtin_convertvector(a.v[u], Words));
+  }
 #endif
 }
 
 INLINE Pack<float> Load(const BF16* p) { return BitCast<float>(LoadWords(&p->bits) << 16); }
 INLINE void Store(BF16* p, Pack<float> a) {
-  const Bits bits = BitCast<uint32_t>(a), nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
+  const Bits bits = BitCast<uint32_t>(a);
+  const Bits nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
   StoreWords(&p->bits, Select(a == a, nearest_even >> 16, Splat<uint32_t>(0x7fc0)));
 }
 
@@ -103,24 +110,35 @@ INLINE void Store(F16* p, Pack<float> a) {
 #pragma GCC unroll 4
   for (int u = 0; u < kVectors; ++u) Write(p + u * kLanes32, _mm256_cvtps_ph(a.v[u], 0));
 }
-#else
-constexpr uint32_t kRebias = (127 - 15) << 23;  // between the two types' exponents
+#elif defined(__aarch64__)
+INLINE Pack<float> Load(const F16* p) {
+  return EACH(float, vcvt_f32_f16(Read<float16x4_t>(p + u * kLanes32)));
+}
+INLINE void Store(F16* p, Pack<float> a) {
+#pragma GCC unroll 4
+  for (int u = 0; u < kVectors; ++u) Write(p + u * kLanes32, vcvt_f16_f32(a.v[u]));
+}
+#else  // no instruction converts float16, so work on the bits
+constexpr uint32_t kRebias = (127 - 15) << 23;  // float32's exponent bias minus float16's
 
 INLINE Pack<float> Load(const F16* p) {
-  const Bits word = LoadWords(&p->bits), magnitude = word & 0x7fff;
+  const Bits word = LoadWords(&p->bits);
+  const Bits magnitude = word & 0x7fff;
   const Pack<float> subnormal = Convert<float>(BitCast<int32_t>(magnitude)) * 0x1p-24f;
   const Bits normal = (magnitude << 13) + kRebias + Keep(magnitude > 0x7bff, Splat(kRebias));
   const Bits bits = Select(magnitude < 0x400, BitCast<uint32_t>(subnormal), normal);
   return BitCast<float>(bits | (word & 0x8000) << 16);
 }
 INLINE void Store(F16* p, Pack<float> a) {
-  const Bits bits = BitCast<uint32_t>(a), magnitude = bits & 0x7fffffff;
+  const Bits bits = BitCast<uint32_t>(a);
+  const Bits magnitude = bits & 0x7fffffff;
   const Pack<float> size = BitCast<float>(magnitude);
   // Adding 0.5 rounds to a multiple of 2^-24, and leaves that multiple in the low bits.
   const Bits subnormal = BitCast<uint32_t>(size + 0.5f) & 0x7ff;
   const Bits normal = (magnitude - kRebias + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-  const Bits beyond = Select(a == a, Splat<uint32_t>(0x7c00), Splat<uint32_t>(0x7e00));
-  const Bits word = Select(size < 0x1p16f, Select(size < 0x1p-14f, subnormal, normal), beyond);
+  const Bits infinity_or_nan = Select(a == a, Splat<uint32_t>(0x7c00), Splat<uint32_t>(0x7e00));
+  const Bits finite = Select(size < 0x1p-14f, subnormal, normal);
+  const Bits word = Select(size < 0x1p16f, finite, infinity_or_nan);
   StoreWords(&p->bits, word | ((bits >> 16) & 0x8000));
 }
 #endif
@@ -132,15 +150,16 @@ struct Array {
   static constexpr int kSize = Pack<F>::kSize;
   T* data;
   int64_t size;
-  uint64_t starts;  // how many indices a whole pack can start at
+  uint64_t starts;  // a pack that starts below this index lies wholly inside
 
-  // Part `group` of an array of such parts. A null array stays null.
+  // Row `group` of `all`, whose rows have `size` elements. If `all` is null, so is `data`.
   Array(const void* all, int64_t group, int64_t size)
       : data(all ? static_cast<T*>(const_cast<void*>(all)) + group * size : nullptr),
         size(size),
         starts(Max(0, size - kSize + 1)) {}
 
-  // The pack that starts at i, with zeros for what lies outside. kWhole says that nothing does.
+  // Loads the pack at i, with zeros outside the array. With kWhole, the caller has checked that
+  // the pack lies inside.
   template <bool kWhole = false>
   INLINE Pack<F> At(int64_t i) const {
     T padded[kSize];
@@ -148,7 +167,8 @@ struct Array {
     return Load(inside ? data + i : Pad(data, size, i, padded));
   }
 
-  // The hardware's own prefetching falls behind a loop that does this much work for each line.
+  // Prefetches the pack at i. The hardware's prefetcher falls behind in loops with this much
+  // arithmetic per cache line.
   INLINE void Prefetch(int64_t i) const {
     const uintptr_t address = reinterpret_cast<uintptr_t>(data) + i * sizeof(T);
     for (unsigned byte = 0; byte < kSize * sizeof(T); byte += 64) {
@@ -156,7 +176,7 @@ struct Array {
     }
   }
 
-  // Writes the pack at i, but nothing from `end` on.
+  // Stores the pack at i, but nothing from `end` on. Prefetches `next` elements ahead.
   template <bool kWhole = false>
   INLINE void Put(int64_t i, int64_t end, Pack<F> a, int64_t next) const {
     Prefetch(i + next);
@@ -166,8 +186,10 @@ struct Array {
     if (!inside) std::memcpy(data + i, whole, (end - i) * sizeof(T));
   }
 
+  // Copies the pack at i into `padded`, with zeros outside the array.
   static COLD const T* Pad(const T* data, int64_t size, int64_t i, T* padded) {
-    const int64_t begin = Max(i, 0), end = Min(i + kSize, size);
+    const int64_t begin = Max(i, 0);
+    const int64_t end = Min(i + kSize, size);
     std::memset(padded, 0, kSize * sizeof(T));
     if (begin < end) std::memcpy(padded + (begin - i), data + begin, (end - begin) * sizeof(T));
     return padded;

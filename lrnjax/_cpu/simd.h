@@ -1,13 +1,15 @@
-// Packs: a few SIMD vectors, of whatever width this file is compiled for, that act as one.
-// An operation on a pack is several independent instructions, which hides their latency.
+// A pack is four SIMD vectors that act as one, of the width that this file is compiled for.
+// An operation on a pack is four independent instructions, which hides their latency.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
 
-#ifdef __SSE2__
+#if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #ifdef __SANITIZE_ADDRESS__  // instrumenting every inlined copy would take a quarter of an hour
@@ -55,7 +57,7 @@ using Int = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
 template <class T>
 using Mask = Pack<Int<T>>;
 
-// The pack whose vector `u` is `f(u)`.
+// Builds a pack from f(0) to f(3). In EACH's expression, `u` is the index of the vector.
 template <class T, class Function>
 INLINE Pack<T> Each(Function f) {
   static_assert(kVectors == 4);
@@ -102,7 +104,8 @@ INLINE Pack<T> Splat(T value) {
   return EACH(T, value - Vector<T>{});
 }
 
-// Masks act on the bits, where multiplying by 0 would let a NaN through.
+// Keep zeroes the lanes outside the mask, and Drop those inside. They clear the bits, because
+// multiplying by 0 would let a NaN through.
 template <class T>
 INLINE Pack<T> Keep(Mask<T> m, Pack<T> a) {
   return EACH(T, m.v[u] & (Vector<Int<T>>)a.v[u]);
@@ -116,7 +119,7 @@ INLINE Pack<T> Select(Mask<T> m, Pack<T> a, Pack<T> b) {
   return EACH(T, m.v[u] ? a.v[u] : b.v[u]);
 }
 
-// A vector's two halves, joined by f until one lane is left.
+// Reduces a vector to one value, by applying f to its two halves until one lane is left.
 template <class T, int bytes, class Function>
 INLINE T Fold(Vector<T, bytes> v, Function f) {
   if constexpr (bytes == sizeof(T)) {
@@ -129,14 +132,15 @@ INLINE T Fold(Vector<T, bytes> v, Function f) {
 }
 template <class T>
 INLINE T Total(Pack<T> a) {
-  return Fold<T, kBytes>(a.v[0] + a.v[1] + (a.v[2] + a.v[3]), [](auto l, auto r) { return l + r; });
+  const Vector<T> sum = a.v[0] + a.v[1] + (a.v[2] + a.v[3]);
+  return Fold<T, kBytes>(sum, [](auto left, auto right) { return left + right; });
 }
 template <class T>
 INLINE bool Any(Pack<T> mask) {
   return Total(mask) != 0;
 }
 
-// So that one formula serves a pack and a scalar.
+// Scalar overloads, so that one formula works on a pack and on a scalar.
 INLINE bool Any(bool mask) { return mask; }
 template <class T>
 INLINE T Select(bool mask, T a, T b) {
@@ -153,9 +157,12 @@ INLINE double Sqrt(double a) { return __builtin_sqrt(a); }
 #define X86(name) _mm_##name
 #endif
 
-#ifdef X86
+#if defined(X86)
 INLINE Pack<float> Sqrt(Pack<float> a) { return EACH(float, X86(sqrt_ps)(a.v[u])); }
 INLINE Pack<double> Sqrt(Pack<double> a) { return EACH(double, X86(sqrt_pd)(a.v[u])); }
+#elif defined(__aarch64__)
+INLINE Pack<float> Sqrt(Pack<float> a) { return EACH(float, vsqrtq_f32(a.v[u])); }
+INLINE Pack<double> Sqrt(Pack<double> a) { return EACH(double, vsqrtq_f64(a.v[u])); }
 #else
 template <class T>
 INLINE Pack<T> Sqrt(Pack<T> a) {
@@ -166,7 +173,7 @@ INLINE Pack<T> Sqrt(Pack<T> a) {
 }
 #endif
 
-// b where they are equal or either is NaN. GCC does not find x86's instruction for this by itself.
+// The maximum, or b if either is NaN. GCC does not pick x86's max instruction by itself.
 template <class V>
 INLINE V Larger(V a, V b) {
 #ifdef X86
@@ -175,15 +182,20 @@ INLINE V Larger(V a, V b) {
   return a > b ? a : b;
 }
 
-// For values that are not negative.
+// Replaces NaN with 0. The other lanes must not be negative.
 INLINE Pack<float> NanToZero(Pack<float> a) { return EACH(float, Larger(a.v[u], Vector<float>{})); }
 
-// 1 / sqrt(a), to 11 bits or more.
+// 1 / sqrt(a), to 11 bits or more. A finite `a` must be below 2^126.
 INLINE Pack<float> RoughRsqrt(Pack<float> a) {
 #if defined(__AVX512F__)
   return EACH(float, _mm512_rsqrt14_ps(a.v[u]));
 #elif defined(X86)
   return EACH(float, X86(rsqrt_ps)(a.v[u]));
+#elif defined(__aarch64__)
+  // NEON's estimate has only 8 bits, so take a Newton step. Its instruction keeps 0 and infinity.
+  const Pack<float> estimate = EACH(float, vrsqrteq_f32(a.v[u]));
+  const Pack<float> square = estimate * estimate;
+  return estimate * EACH(float, vrsqrtsq_f32(a.v[u], square.v[u]));
 #else
   return 1 / Sqrt(a);
 #endif
