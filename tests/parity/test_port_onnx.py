@@ -1,7 +1,6 @@
 """examples/port_onnx.py, on the onnx package's graphs and on small files made here."""
 
 import importlib
-import json
 import re
 from pathlib import Path
 
@@ -163,7 +162,7 @@ def test_a_portrait_stored_on_its_side_is_turned_upright(example, tmp_path, writ
 def test_the_released_command_lines_parse(example):
     command = "examples/port_onnx.py"
     parser = surface.parser(command, ROOT)
-    for line in json.loads((ROOT / "tests/released/command_lines.json").read_text())[command]:
+    for line in surface.released_command_lines(command):
         assert parser.parse_known_args(line)[1] == []
 
 

@@ -1,1 +1,4 @@
-"""What lrnjax 0.1.0 (commit e71145c) offered and wrote. `test_released.py` holds today's to it."""
+"""What each release offered and wrote. `test_released.py` holds today's code to it.
+
+format1 is from commit e71145c, and format2 from accf4cf.
+"""

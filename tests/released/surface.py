@@ -3,6 +3,8 @@
 import argparse
 import functools
 import inspect
+import json
+import pathlib
 import runpy
 import sys
 from unittest import mock
@@ -55,3 +57,9 @@ def parser(command, root):
         except _Parsed as parsed:
             return parsed.args[0]
     raise AssertionError(f"{command} parsed no arguments")
+
+
+def released_command_lines(command):
+    """The lines of every format."""
+    paths = sorted(pathlib.Path(__file__).parent.glob("*/command_lines.json"))
+    return [line for path in paths for line in json.loads(path.read_text())[command]]

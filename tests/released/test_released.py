@@ -1,4 +1,4 @@
-"""Programs, checkpoints and exports made with lrnjax 0.1.0 keep working. See `released/`."""
+"""Programs, checkpoints and exports made with a released lrnjax keep working."""
 
 import json
 import pathlib
@@ -14,19 +14,29 @@ from tests import oracle
 from tests.released import layers, surface
 
 DATA = pathlib.Path(layers.__file__).parent
-SIGNATURES = json.loads((DATA / "signatures.json").read_text())
-COMMAND_LINES = json.loads((DATA / "command_lines.json").read_text())
-CHECKPOINTS = serialization.msgpack_restore((DATA / "checkpoints.msgpack").read_bytes())
-PROGRAMS = serialization.msgpack_restore((DATA / "programs.msgpack").read_bytes())
+FORMATS = list(layers.BY_FORMAT)
+# The ONNX example needs more installed, so tests/parity checks it.
+COMMANDS = [f"examples/{name}.py" for name in ("train", "train_sharded", "visualize")]
+COMMANDS += ["benchmarks", "benchmarks.gpu"]
+
+
+def load(file):
+    parse = json.loads if file.endswith(".json") else serialization.msgpack_restore
+    return {name: parse((DATA / name / file).read_bytes()) for name in FORMATS}
+
+
+SIGNATURES = load("signatures.json")
+CHECKPOINTS = load("checkpoints.msgpack")
+PROGRAMS = load("programs.msgpack")
 
 
 def positional(signature):
     return [name for name, (kind, _) in signature.items() if kind == "POSITIONAL_OR_KEYWORD"]
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_every_released_call_means_the_same(name):
-    released, current = SIGNATURES[name], surface.signature(name)
+@pytest.mark.parametrize(("release", "name"), [(f, n) for f in FORMATS for n in SIGNATURES[f]])
+def test_every_released_call_means_the_same(release, name):
+    released, current = SIGNATURES[release][name], surface.signature(name)
     assert positional(current)[: len(positional(released))] == positional(released)
     assert released.keys() <= current.keys()
     for parameter, (kind, default) in current.items():
@@ -36,19 +46,20 @@ def test_every_released_call_means_the_same(name):
             assert default == released[parameter][1], parameter
 
 
-# The ONNX example needs more installed, so tests/parity checks it.
-@pytest.mark.parametrize("command", [name for name in COMMAND_LINES if "onnx" not in name])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_every_released_command_line_parses(command):
     parser = surface.parser(command, DATA.parents[1])
-    for line in COMMAND_LINES[command]:
+    for line in surface.released_command_lines(command):
         assert parser.parse_known_args(line)[1] == []
 
 
 @pytest.mark.parametrize("saver", ["linen", "nnx"])
-@pytest.mark.parametrize("name", CHECKPOINTS["linen"])
-def test_a_checkpoint_gives_what_it_gave(name, saver):
-    saved, x = CHECKPOINTS[saver][name], CHECKPOINTS["x"]
-    layer = layers.build(getattr(lrnjax, saver))[name]
+@pytest.mark.parametrize(
+    ("release", "name"), [(f, n) for f in FORMATS for n in CHECKPOINTS[f]["linen"]]
+)
+def test_a_checkpoint_gives_what_it_gave(release, name, saver):
+    saved, x = CHECKPOINTS[release][saver][name], CHECKPOINTS[release]["x"]
+    layer = layers.BY_FORMAT[release](getattr(lrnjax, saver))[name]
     if saver == "linen":
         start = layer.init(jax.random.key(0), x)
         y = layer.apply(serialization.from_state_dict(start, saved["trained"]), x)
@@ -62,9 +73,9 @@ def test_a_checkpoint_gives_what_it_gave(name, saver):
     oracle.assert_close(y, saved["y"])
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_an_exported_program_gives_what_it_gave(name, needs_native):
-    saved = PROGRAMS[name]
+@pytest.mark.parametrize(("release", "name"), [(f, n) for f in FORMATS for n in PROGRAMS[f]])
+def test_an_exported_program_gives_what_it_gave(release, name, needs_native):
+    saved = PROGRAMS[release][name]
     exported = jax.export.deserialize(bytearray(saved["program"]))
     assert "lrnjax_native" in exported.mlir_module()
     with jax.enable_x64(name.endswith("float64")), jax.default_device(jax.devices("cpu")[0]):
