@@ -16,7 +16,7 @@ from lrnjax._ops.lrn.api import local_response_norm, local_response_norm_grad
 from lrnjax._ops.lrn.divisive import divisive_norm
 from lrnjax._ops.pool.api import local_response_norm_pool
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Choice",

@@ -12,7 +12,6 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jaxlib import _jax
 
 from lrnjax._core.op import Target
 
@@ -64,6 +63,8 @@ def register_cpu_target(name: str, capsule: Any) -> None:
 
     `jax.ffi.register_ffi_target` waits for the back end, whose start a refusal would then break.
     """
+    from jaxlib import _jax  # private, so a jaxlib without it must not break `import lrnjax`
+
     _jax.register_custom_call_target(name, capsule, "cpu", 1)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib.metadata
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -19,6 +20,8 @@ _REINSTALL = "reinstall lrnjax with pip's options `-v --force-reinstall --no-dep
 
 def load(package_path: Iterable[str]) -> ctypes.CDLL | Missing:
     """Starts no back end. An editable install keeps the library in a second folder of the path."""
+    if sys.platform == "win32":
+        return Missing("it does not support Windows. It runs on Linux, WSL included, and on macOS")
     folders = [Path(folder) for folder in package_path]
     path = next((path for folder in folders for path in folder.glob(_FILE)), None)
     if path is None:
@@ -30,7 +33,12 @@ def load(package_path: Iterable[str]) -> ctypes.CDLL | Missing:
         return Missing(f"its library does not load ({error}). To build it again, {_REINSTALL}")
     try:
         jax_compat.register_cpu_target(TARGET, handler)
-    except (RuntimeError, AttributeError, TypeError) as error:
+    except (ImportError, AttributeError, TypeError) as error:
+        return Missing(
+            f"jaxlib {jax.lib.__version__} lacks the call that registers its library ({error}). "
+            "Upgrade lrnjax, or install an older jax and jaxlib"
+        )
+    except RuntimeError as error:
         return Missing(
             f"jaxlib {jax.lib.__version__} refuses its library ({error}). XLA supports a kernel "
             "for twelve months: upgrade lrnjax, or install an older jax and jaxlib"

@@ -60,6 +60,27 @@ def test_a_missing_library_names_its_cause(tmp_path, monkeypatch, files, reason)
     assert isinstance(result, Missing) and reason in result
 
 
+def test_windows_is_not_advised_to_install_a_compiler(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.platform", "win32")
+        result = loader.load([tmp_path])
+    assert isinstance(result, Missing) and "does not support Windows" in result
+    assert "compiler" not in result and "reinstall" not in result
+
+
+def test_a_jaxlib_without_its_private_module_leads_to_xla(needs_native):
+    code = """if True:
+        import logging, sys, jax, jaxlib
+        logging.basicConfig(stream=sys.stdout)
+        del jaxlib._jax
+        sys.modules["jaxlib._jax"] = None
+        import lrnjax
+        print(lrnjax.local_response_norm([3.0], 1, alpha=1, beta=0.5, k=16))
+    """
+    warning, value = run_python(code, JAX_PLATFORMS="cpu").splitlines()
+    assert "runs xla" in warning and "jaxlib._jax" in warning and value == "[0.6]"
+
+
 def test_a_jaxlib_that_refuses_the_library_leads_to_xla(needs_native, tmp_path):
     compiler = shutil.which(os.environ.get("CXX", "c++")) or pytest.skip("there is no compiler")
     library = tmp_path / "other.so"
