@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.layers import Block, Layer
+from benchmarks.layers import Layer, PoolLayer
 
 # A backward pass is never timed alone. It gives the gradients of x and of every parameter.
 FORWARD = "forward"
@@ -62,9 +62,9 @@ def lrn(layer: Layer, batch: int, last: bool) -> Case:
     return Case("lrn", layer.name, layer.shape(batch, last), last, kwargs)
 
 
-def block(block: Block, batch: int, last: bool) -> Case:
+def lrn_pool(block: PoolLayer, batch: int, last: bool) -> Case:
     kwargs = block.kwargs(last) | {"alpha": block.layer.alpha * _ALPHA_GAIN}
-    return Case("block", block.name, block.shape(batch, last), last, kwargs)
+    return Case("pool", block.name, block.shape(batch, last), last, kwargs)
 
 
 def learned_constants(fixed: Case) -> Case:

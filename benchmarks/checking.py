@@ -37,7 +37,7 @@ def _expected(case: Case, x: Any, g: Any, parameters: list[Any], kwargs: dict[st
         return [y, d["x"], np.array([d[name] for name in _CONSTANTS])]
     step, names = {
         "lrn": (oracle.lrn_step, ()),
-        "block": (oracle.lrn_pool_step, ("bias",)),
+        "pool": (oracle.lrn_pool_step, ("bias",)),
         "weights": (oracle.divisive_step, ("weights",)),
         "l2": (oracle.l2_step, ()),
         "grn": (oracle.grn_step, ("gamma", "beta")),
@@ -68,7 +68,7 @@ def ends(v: Any) -> Any:
 def _parameters(case: Case, rng: np.random.Generator) -> list[np.ndarray]:
     channels = case.shape[3 if case.last else 1]
     match case.operator:
-        case "block":
+        case "pool":
             return [rng.normal(0, 0.3, channels)]
         case "learned constants":
             return [np.array([case.kwargs[name] for name in ("alpha", "beta", "k")])]
@@ -100,7 +100,7 @@ def sample(case: Case, contender: str = "lrnjax") -> Sample:
     kwargs = dict(case.kwargs)
     if leans_back(case, contender):
         kwargs["before"] = kwargs["size"] // 2
-    if case.operator == "block":
+    if case.operator == "pool":
         margin = 1e-5 if case.dtype == "float32" else 2**-5
         clear = oracle.has_clear_winner(margin, x, bias=parameters[0], **kwargs)
         g = normal(clear.shape) * clear

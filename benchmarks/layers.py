@@ -33,7 +33,7 @@ class Layer(NamedTuple):
         return {"size": self.size, "alpha": self.alpha, "beta": 0.75, "k": self.k, "axis": axis}
 
 
-class Block(NamedTuple):
+class PoolLayer(NamedTuple):
     """Bias, ReLU, LRN and max-pool. `layer` has the shape of the convolution's output."""
 
     layer: Layer
@@ -75,17 +75,17 @@ LAYERS = (
     Layer("Faster R-CNN", 256, 29, 29, 3, 5e-5, 1.0, within=True),
 )
 
-BLOCKS = (
-    Block(Layer("AlexNet", 96, 55, 55)),
-    Block(Layer("AlexNet", 256, 27, 27)),
-    Block(Layer("CaffeNet", 96, 55, 55), pool_first=True),
-    Block(Layer("CaffeNet", 256, 27, 27), pool_first=True),
-    Block(Layer("GoogLeNet", 64, 112, 112), pool_first=True, ceil_mode=True),
-    Block(Layer("GoogLeNet", 192, 56, 56), ceil_mode=True),
-    Block(Layer("ZFNet", 96, 109, 109, 5, 5e-4, 2.0)),
-    Block(Layer("ZFNet", 256, 25, 25, 5, 5e-4, 2.0)),
-    Block(Layer("MDNet", 96, 51, 51, 2)),
-    Block(Layer("MDNet", 256, 11, 11, 2)),
+POOL_LAYERS = (
+    PoolLayer(Layer("AlexNet", 96, 55, 55)),
+    PoolLayer(Layer("AlexNet", 256, 27, 27)),
+    PoolLayer(Layer("CaffeNet", 96, 55, 55), pool_first=True),
+    PoolLayer(Layer("CaffeNet", 256, 27, 27), pool_first=True),
+    PoolLayer(Layer("GoogLeNet", 64, 112, 112), pool_first=True, ceil_mode=True),
+    PoolLayer(Layer("GoogLeNet", 192, 56, 56), ceil_mode=True),
+    PoolLayer(Layer("ZFNet", 96, 109, 109, 5, 5e-4, 2.0)),
+    PoolLayer(Layer("ZFNet", 256, 25, 25, 5, 5e-4, 2.0)),
+    PoolLayer(Layer("MDNet", 96, 51, 51, 2)),
+    PoolLayer(Layer("MDNet", 256, 11, 11, 2)),
 )
 
 # GRN follows each stage's fourfold expansion. These are ConvNeXt V2-T's, on 224x224 images.

@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 
 from benchmarks import cases
-from benchmarks.layers import BLOCKS
+from benchmarks.layers import POOL_LAYERS
 
-_BLOCK = cases.block(BLOCKS[0], 1, True).kwargs
+_BLOCK = cases.lrn_pool(POOL_LAYERS[0], 1, True).kwargs
 
 
 class Net(NamedTuple):

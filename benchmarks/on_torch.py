@@ -19,7 +19,7 @@ def _steps(case: Case, contender: str) -> tuple[Callable[[Any], Any], Callable[[
     if contender == "cuDNN":
         from benchmarks.gpu import cudnn
 
-        pool = cudnn.max_pool(*geometry, last=case.last) if case.operator == "block" else None
+        pool = cudnn.max_pool(*geometry, last=case.last) if case.operator == "pool" else None
         return cudnn.lrn(*constants, last=case.last), pool
     return (
         lambda v: functional.local_response_norm(v, *constants),

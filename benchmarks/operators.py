@@ -35,7 +35,7 @@ def _with_constants(norm: Function) -> Function:
 
 
 def _ours(operator: str) -> Function:
-    if operator == "block":
+    if operator == "pool":
         return _with_bias(lrnjax.local_response_norm_pool)
     if operator == "learned constants":
         return _with_constants(lrnjax.local_response_norm)
@@ -51,7 +51,7 @@ def _ours(operator: str) -> Function:
 
 _BY_HAND: dict[str, Function] = {
     "lrn": baselines.hand_written,
-    "block": _with_bias(functools.partial(baselines.block, baselines.hand_written)),
+    "pool": _with_bias(functools.partial(baselines.block, baselines.hand_written)),
     "learned constants": _with_constants(baselines.hand_written),
     "weights": baselines.divisive,
     "l2": baselines.l2,
@@ -62,7 +62,7 @@ _BY_HAND: dict[str, Function] = {
 
 def function(operator: str, contender: str) -> Function:
     if operator in nets.NETS:
-        return functools.partial(nets.NETS[operator].logits, function("block", contender))
+        return functools.partial(nets.NETS[operator].logits, function("pool", contender))
     if contender == "hand-written":
         return _BY_HAND[operator]
     if contender == "separate":  # the block from JAX's own calls around lrnjax's LRN

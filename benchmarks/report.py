@@ -185,3 +185,9 @@ def verdict(rows: Sequence[Row], targets: Iterable[Target]) -> str:
 def tables(rows: Sequence[Row], titles: Mapping[str, str], *, every_case: bool = False) -> str:
     """A table for each section. One with many cases has their means, unless `every_case`."""
     return "\n".join(_sections(rows, titles, every_case=every_case))
+
+
+def notes(rows: Sequence[Row]) -> str:
+    """The notes on the machine, lrnjax's largest errors, and what failed."""
+    lines = [*(row.note for row in rows if row.note), *_errors(rows)]
+    return "\n".join(filter(None, ["\n".join(lines) + "\n", failures(rows)]))

@@ -21,7 +21,7 @@ from jax.experimental import topologies
 
 from benchmarks import cases, checking, operators
 from benchmarks.cases import Case
-from benchmarks.layers import BLOCKS, GRN_LAYERS, LAYERS, Layer
+from benchmarks.layers import GRN_LAYERS, LAYERS, POOL_LAYERS, Layer
 
 H100 = pathlib.Path(__file__).parents[1] / "tests" / "h100" / "h100.txtpb"
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (.*?) ([a-z-]+)\((.*?)\)(?:,|$)")
@@ -32,8 +32,8 @@ _BATCH = 256
 _LRN = cases.lrn(LAYERS[0], _BATCH, True)
 _WITH_KERNELS = {
     "LRN": _LRN,
-    "Block": cases.block(BLOCKS[0], _BATCH, True),
-    "Block, pooling first": cases.block(BLOCKS[2], _BATCH, True),
+    "Block": cases.lrn_pool(POOL_LAYERS[0], _BATCH, True),
+    "Block, pooling first": cases.lrn_pool(POOL_LAYERS[2], _BATCH, True),
     "L2": cases.over_channels("l2", LAYERS[0], _BATCH, True),
     "L2, channels first": cases.over_channels("l2", LAYERS[0], _BATCH, False),
 }

@@ -11,33 +11,18 @@ import pytest
 
 import lrnjax
 from tests import oracle
-
-# What each kernel leaves to `xla`. Any other refusal fails the test.
-EXPECTED_REFUSALS = {
-    "native": ["at most 2 axes", "axes must be adjacent", "1 or 2 axes", "the last axes of x"],
-    "pallas": [
-        "along one axis",
-        "size of at most 32",
-        "needs float32, bfloat16 or float16",
-        "not JAX arrays",
-        "weighted windows",
-        "adjacent axes",
-        "at most 8192",
-        "channels on the last axis",
-        "pools over 2 axes",
-        "window_shape and strides of at most",
-    ],
-}
+from tests.promises import must_run
 
 
 @contextlib.contextmanager
-def skip_if_refused(implementation):
+def skip_if_refused(implementation, function, x, *args, **kwargs):
+    """Skips the test if a kernel refuses `function(x, *args, **kwargs)`, and is allowed to."""
     try:
         yield
     except ValueError as error:
-        if any(reason in str(error) for reason in EXPECTED_REFUSALS.get(implementation, [])):
-            pytest.skip(str(error))
-        raise
+        if must_run(implementation, function, x, *args, **kwargs):
+            raise
+        pytest.skip(str(error))
 
 
 def check_lrn(implementation, x, size, **kwargs):
@@ -52,7 +37,7 @@ def check_lrn(implementation, x, size, **kwargs):
         dx = [jax.vjp(functools.partial(f, cache_scale=c), x)[1](g)[0] for c in (True, False)]
         return f(x), f(x, return_scale=True)[1], *dx
 
-    with skip_if_refused(implementation):
+    with skip_if_refused(implementation, lrnjax.local_response_norm, x, size, **kwargs):
         y, scale, cached, recomputed = run(x, g)
     assert y.dtype == cached.dtype == recomputed.dtype == x.dtype
     assert scale.dtype == ("float64" if x.dtype == "float64" else "float32")
@@ -67,7 +52,7 @@ def check_l2(implementation, x, **kwargs):
     g = oracle.random(x.shape, x.dtype, seed=99)
     f = functools.partial(lrnjax.l2_normalize, implementation=implementation, **kwargs)
     run = jax.jit(lambda x, g: (f(x), f(x, return_norm=True)[1], *jax.vjp(f, x)[1](g)))
-    with skip_if_refused(implementation):
+    with skip_if_refused(implementation, lrnjax.l2_normalize, x, **kwargs):
         y, norm, dx = run(x, g)
     assert y.dtype == dx.dtype == x.dtype
     for actual, expected in zip((y, norm, dx), oracle.l2_all(x, g, **kwargs), strict=True):

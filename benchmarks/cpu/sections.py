@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from benchmarks import cases
 from benchmarks.cases import BOTH, FORWARD, RECOMPUTING, Case
-from benchmarks.layers import BLOCKS, GRN_LAYERS, LAYERS, Layer
+from benchmarks.layers import GRN_LAYERS, LAYERS, POOL_LAYERS, Layer
 
 Groups = Iterator[list[Case]]
 
@@ -22,8 +22,8 @@ _IN_JAX = ("lrnjax", "xla", "hand-written")
 def blocks(batch: int) -> Groups:
     """Bias, ReLU, LRN and max-pool in the real nets."""
     contenders = ("copy", *_IN_JAX, "separate", "OpenVINO", "PyTorch", "torch.compile")
-    for block in BLOCKS:
-        yield [cases.block(block, batch, last).but(contenders=contenders) for last in LAYOUTS]
+    for block in POOL_LAYERS:
+        yield [cases.lrn_pool(block, batch, last).but(contenders=contenders) for last in LAYOUTS]
 
 
 def layers(batch: int) -> Groups:
@@ -38,8 +38,8 @@ def layers(batch: int) -> Groups:
 
 def variants(batch: int) -> Groups:
     """The real blocks that pool last, changed in one way."""
-    for block in (block for block in BLOCKS if not block.pool_first):
-        case = cases.block(block, batch, True).but(contenders=("lrnjax",))
+    for block in (block for block in POOL_LAYERS if not block.pool_first):
+        case = cases.lrn_pool(block, batch, True).but(contenders=("lrnjax",))
         yield [
             case,
             case.but(dtype="bfloat16", variant="bfloat16"),

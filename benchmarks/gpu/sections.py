@@ -7,7 +7,7 @@ from typing import Literal
 
 from benchmarks import cases
 from benchmarks.cases import BOTH, FORWARD, RECOMPUTING, Case
-from benchmarks.layers import BLOCKS, GRN_LAYERS, LAYERS, Block, Layer
+from benchmarks.layers import GRN_LAYERS, LAYERS, POOL_LAYERS, Layer, PoolLayer
 
 Cases = Iterator[Case]
 Size = Literal["full", "smoke", "quick"]
@@ -26,8 +26,8 @@ def _kernels(dtypes: Sequence[str]) -> Cases:
     for dtype in dtypes:
         found = [
             *(cases.lrn(layer, 3, last).but(passes=_EVERY_PASS) for last in _LAYOUTS),
-            cases.block(Block(layer), 3, True).but(variant="block"),
-            cases.block(Block(layer._replace(height=14), True, True), 3, True).but(
+            cases.lrn_pool(PoolLayer(layer), 3, True).but(variant="block"),
+            cases.lrn_pool(PoolLayer(layer._replace(height=14), True, True), 3, True).but(
                 variant="block, pooling first"
             ),
             *(cases.over_channels("l2", layer, 3, last).but(variant="l2") for last in _LAYOUTS),
@@ -45,7 +45,7 @@ def sanitized() -> Cases:
     return _kernels(("float32", "bfloat16"))
 
 
-def _real(make: Callable[..., Case], shapes: Sequence[Layer | Block]) -> Cases:
+def _real(make: Callable[..., Case], shapes: Sequence[Layer | PoolLayer]) -> Cases:
     """Every shape in float32 and float16, which cuDNN has, and the first two in bfloat16."""
     for dtype in _DTYPES:
         for shape in shapes[: 2 if dtype == "bfloat16" else None]:
@@ -65,7 +65,7 @@ def layers() -> Cases:
 
 def blocks() -> Cases:
     """Bias, ReLU, LRN and max-pool in the real nets. cuDNN has PyTorch's bias and ReLU."""
-    for case in _real(cases.block, BLOCKS):
+    for case in _real(cases.lrn_pool, POOL_LAYERS):
         alexnet = case.name.startswith("AlexNet")
         names = [*case.contenders, "separate"]
         names += ["torch.compile"] if alexnet or case.dtype == "float32" else []
@@ -109,7 +109,7 @@ def sweep() -> Cases:
     """The kernels with each of their `candidates` for a tile, or the last. 0 is the default."""
     found = [
         *(cases.lrn(_ACROSS[0], BATCH, last) for last in _LAYOUTS),
-        cases.block(BLOCKS[0], BATCH, True).but(name="block"),
+        cases.lrn_pool(POOL_LAYERS[0], BATCH, True).but(name="block"),
         *(cases.over_channels("l2", _ACROSS[0], BATCH, last).but(name="L2") for last in _LAYOUTS),
     ]
     for variant in TILES:

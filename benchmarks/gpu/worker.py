@@ -36,7 +36,7 @@ def _with_tile(operator: str, index: int) -> contextlib.AbstractContextManager[A
     from lrnjax._ops.pool.pallas import tiles as block
 
     jax.clear_caches()
-    module = {"lrn": lrn, "block": block, "l2": l2}[operator]
+    module = {"lrn": lrn, "pool": block, "l2": l2}[operator]
     usual = module.candidates
     return mock.patch.object(module, "candidates", lambda *a: usual(*a)[index:] or usual(*a)[-1:])
 

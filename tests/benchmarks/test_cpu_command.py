@@ -12,13 +12,15 @@ from benchmarks.cases import BOTH, FORWARD
 from benchmarks.cpu import peers
 from benchmarks.cpu.measure import measure
 from benchmarks.cpu.targets import targets
-from benchmarks.layers import Block, Layer
+from benchmarks.layers import Layer, PoolLayer
 from benchmarks.rows import Row
 
 TINY = Layer("Tiny", 8, 6, 7)
 CASES = {
-    "block": cases.block(Block(TINY, ceil_mode=True), 3, False),
-    "pooling first": cases.block(Block(TINY, pool_first=True), 3, True).but(dtype="bfloat16"),
+    "block": cases.lrn_pool(PoolLayer(TINY, ceil_mode=True), 3, False),
+    "pooling first": cases.lrn_pool(PoolLayer(TINY, pool_first=True), 3, True).but(
+        dtype="bfloat16"
+    ),
     "constants": cases.learned_constants(cases.lrn(TINY, 3, True)),
     "weights": cases.learned_weights(TINY, 1, False, within=False),
     "grn": cases.over_channels("grn", TINY, 3, False),

@@ -9,7 +9,7 @@ from benchmarks.gpu import schedule, worker
 from benchmarks.gpu.outcome import lrnjax_failed
 from benchmarks.gpu.plan import ROOT
 from benchmarks.gpu.targets import targets
-from benchmarks.layers import Block, Layer
+from benchmarks.layers import Layer, PoolLayer
 from benchmarks.rows import Row
 
 
@@ -24,7 +24,7 @@ def test_quick_mode_checks_and_times(tmp_path):
 
 
 def test_values_are_checked_on_slices_and_not_timed():
-    case = cases.block(Block(Layer("Tiny", 8, 5, 5)), 3, True).but(passes=(BOTH,))
+    case = cases.lrn_pool(PoolLayer(Layer("Tiny", 8, 5, 5)), 3, True).but(passes=(BOTH,))
     (row,) = worker.measure("values", case, "xla", worker.prepare("values", case, "xla"), None)
     assert row.error < 3e-6 and row.seconds is None
 

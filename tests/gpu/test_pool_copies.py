@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 
-from benchmarks.layers import BLOCKS
+from benchmarks.layers import POOL_LAYERS
 from lrnjax._ops.pool import pallas
 from lrnjax._ops.pool.pallas import tiles
 from tests.gpu.test_pool import H100, pool
@@ -121,7 +121,7 @@ def check(monkeypatch):
 
 @pytest.mark.parametrize(("batch", "dtype"), [(1, "float16"), (33, "float32"), (256, "bfloat16")])
 def test_real_blocks(check, batch, dtype):
-    for block in BLOCKS:
+    for block in POOL_LAYERS:
         assert check(block.shape(batch, True), dtype, **block.kwargs(True))
 
 
@@ -168,7 +168,7 @@ def test_refusals(shape, kwargs, target, reason):
 
 def test_every_real_block_fits_the_smallest_shared_memory():
     target = dataclasses.replace(H100, compute_capability=(12, 0))
-    for block in BLOCKS:
+    for block in POOL_LAYERS:
         x = jax.ShapeDtypeStruct(block.shape(32, True), "float32")
         assert pallas.refusal(pool(x, **block.kwargs(True)), x, target) is None
 

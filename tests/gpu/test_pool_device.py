@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lrnjax
-from benchmarks.layers import BLOCKS
+from benchmarks.layers import POOL_LAYERS
 from lrnjax._core.jax_compat import device_target
 from lrnjax._gpu import devices
 from tests import oracle
@@ -62,9 +62,9 @@ def check(x, *, first=0, **kwargs):
     oracle.assert_close(jax.jit(block)(x[first:], bias), expected[0])  # saves nothing
 
 
-@pytest.mark.parametrize("index", range(len(BLOCKS)))
+@pytest.mark.parametrize("index", range(len(POOL_LAYERS)))
 def test_real_blocks(index):
-    block = BLOCKS[index]
+    block = POOL_LAYERS[index]
     check(on_a_grid(block.shape(2, True), DTYPES[index % 3]), **block.kwargs(True))
 
 

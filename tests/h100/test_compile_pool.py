@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import lrnjax
-from benchmarks.layers import BLOCKS
+from benchmarks.layers import POOL_LAYERS
 from tests.h100.absent_gpu import compile_for
 from tests.h100.test_compile import DTYPES, SLICED, takes_a_slice_in_place
 
@@ -29,9 +29,9 @@ def assert_two_kernels_and_no_spills(program):
     assert re.findall(r"(\d+) bytes spill stores", program.ptxas) == ["0"] * 2
 
 
-@pytest.mark.parametrize("index", range(len(BLOCKS)))
+@pytest.mark.parametrize("index", range(len(POOL_LAYERS)))
 def test_every_real_block_is_one_kernel_each_way_and_a_sum(index):
-    block = BLOCKS[index]
+    block = POOL_LAYERS[index]
     program = compile_step(block.shape(256, True), DTYPES[index % 3], **block.kwargs(True))
     assert_two_kernels_and_no_spills(program)
     assert program.steps[:2] == ["mosaic_gpu"] * 2 and len(program.steps) <= 4

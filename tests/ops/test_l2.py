@@ -46,17 +46,16 @@ def test_a_large_epsilon_clamps_some_norms(implementation):
 def test_squares_beyond_float32(implementation, axis, epsilon):
     sizes = [1e-30 if epsilon == 0 else 1e-9, 1e-7, 1, 1e20, 5e37]
     x = np.moveaxis(np.outer(sizes, [3, 4]), 1, axis).astype(np.float32)
-    with skip_if_refused(implementation):
-        y, norm = lrnjax.l2_normalize(
-            x, axis=axis, epsilon=epsilon, return_norm=True, implementation=implementation
-        )
+    y, norm = lrnjax.l2_normalize(
+        x, axis=axis, epsilon=epsilon, return_norm=True, implementation=implementation
+    )
     np.testing.assert_allclose(np.moveaxis(y, axis, 1), [[0.6, 0.8]] * 5, rtol=3e-7)
     np.testing.assert_allclose(norm.ravel(), 5 * np.array(sizes), rtol=3e-7)
 
 
 def test_squares_beyond_float64(implementation, x64):
     x = np.outer([1e-200, 1e200], [3, 4])
-    with skip_if_refused(implementation):
+    with skip_if_refused(implementation, lrnjax.l2_normalize, x):
         y = lrnjax.l2_normalize(x, epsilon=0, implementation=implementation)
     oracle.assert_close(y, [[0.6, 0.8]] * 2)
 
@@ -71,8 +70,7 @@ def test_an_all_zero_pixel(implementation, axis, dtype, epsilon, slope):
     f = functools.partial(
         lrnjax.l2_normalize, axis=axis, epsilon=epsilon, implementation=implementation
     )
-    with skip_if_refused(implementation):
-        y, pullback = jax.vjp(f, x)
+    y, pullback = jax.vjp(f, x)
     assert not y.any()
     oracle.assert_close(pullback(jnp.ones_like(x))[0], np.full(x.shape, slope))
 
@@ -88,8 +86,7 @@ def test_a_nan_stays_in_its_pixel(implementation, axis):
 def test_gradient_through_the_norm(implementation):
     x, h = oracle.random((4, 6)), oracle.random((4, 1), seed=1)
     f = functools.partial(lrnjax.l2_normalize, return_norm=True, implementation=implementation)
-    with skip_if_refused(implementation):
-        dx = jax.grad(lambda x: (f(x)[1] * h).sum())(x)
+    dx = jax.grad(lambda x: (f(x)[1] * h).sum())(x)
     oracle.assert_close(dx, h * oracle.l2(x))
 
 

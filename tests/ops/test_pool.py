@@ -41,7 +41,7 @@ def check(implementation, x, size=4, *, bias="random", **kwargs):
     shape = oracle.lrn_pool(x, size, bias=bias, **kwargs).shape
     g = (1 + abs(oracle.random(shape, seed=2))).astype(x.dtype)
     f = jax.jit(step(size, implementation=implementation, **kwargs), compiler_options=QUICKLY)
-    with skip_if_refused(implementation):
+    with skip_if_refused(implementation, block, x, size, **kwargs):
         results = f(x, bias, g)
     assert results[0].dtype == results[1].dtype == x.dtype
     expected = oracle.lrn_pool_all(x, g, size, bias=bias, **kwargs)
@@ -126,8 +126,7 @@ def test_ties_nans_and_padding(implementation, pool_first, window):
 def test_padding_does_not_beat_minus_infinity(implementation):
     x, g = np.full((1, 3, 3, 8), -INF, np.float32), np.ones((1, 2, 2, 8), np.float32)
     kwargs = {"alpha": 0, "padding": 1, "pool_first": True, "implementation": implementation}
-    with skip_if_refused(implementation):
-        y, dx, _ = jax.jit(step(1, **kwargs))(x, None, g)
+    y, dx, _ = jax.jit(step(1, **kwargs))(x, None, g)
     assert (y == -INF).all()
     np.testing.assert_array_equal(dx[0, ..., 0] != 0, [[1, 1, 0], [1, 1, 0], [0, 0, 0]])
 

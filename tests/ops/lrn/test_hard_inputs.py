@@ -113,10 +113,7 @@ def test_k_zero_on_an_all_zero_window(implementation, axis, beta):
 @pytest.mark.parametrize("shape", [(0,), (0, 5), (5, 0), (2, 0, 3)])
 def test_empty_arrays(implementation, shape):
     check_lrn(implementation, np.zeros(shape, np.float16), 3)
-    with skip_if_refused(implementation):
-        y, norm = lrnjax.l2_normalize(
-            np.zeros(shape), return_norm=True, implementation=implementation
-        )
+    y, norm = lrnjax.l2_normalize(np.zeros(shape), return_norm=True, implementation=implementation)
     assert (y.shape, norm.shape, norm.any()) == (shape, (*shape[:-1], 1), False)
 
 
@@ -151,6 +148,8 @@ def test_numpy_scalars_do_not_widen_the_result(implementation, x64):
 @pytest.mark.parametrize("beta", [0.75, 0.5, 0.6])
 def test_a_traced_k_that_makes_the_scale_negative_shows_as_nan(implementation, beta):
     f = functools.partial(lrnjax.local_response_norm, beta=beta, implementation=implementation)
-    with skip_if_refused(implementation):
+    with skip_if_refused(
+        implementation, lrnjax.local_response_norm, jnp.ones(3), k=jnp.array(-1.0)
+    ):
         y, pullback = jax.vjp(jax.jit(lambda x, k: f(x, k=k)), jnp.ones(3), -1.0)
     assert np.isnan(y).all() and np.isnan(pullback(jnp.ones(3))[0]).all()

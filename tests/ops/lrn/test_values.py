@@ -103,7 +103,7 @@ def test_the_gradient_at_every_magnitude(implementation, size, axis, k, beta):
     )
     for x_size, g_size in [(1e16, 1), (1e18, 1e3), (1e8, 1e-17), (1e-16, 1), (1, 1e12)]:
         x, g = x_size * oracle.random((24, 128)), g_size * oracle.random((24, 128), seed=1)
-        with skip_if_refused(implementation):
+        with skip_if_refused(implementation, lrnjax.local_response_norm, x, **kwargs):
             oracle.assert_close(grad(x, g), oracle.lrn_grad(x, g, **kwargs))
 
 
@@ -111,8 +111,7 @@ def test_the_gradient_at_every_magnitude(implementation, size, axis, k, beta):
 def test_y_where_the_power_alone_is_out_of_range(implementation, x_size, alpha, beta):
     x = np.float32(x_size) * np.tile(np.float32([1, 0, -2, 3]), (8, 32))
     kwargs = {"alpha": alpha, "beta": beta, "k": 0}
-    with skip_if_refused(implementation):
-        y = lrnjax.local_response_norm(x, implementation=implementation, **kwargs)
+    y = lrnjax.local_response_norm(x, implementation=implementation, **kwargs)
     oracle.assert_close(y, oracle.lrn(x, **kwargs))
 
 
@@ -172,7 +171,9 @@ def test_gradients_of_the_constants_and_through_the_scale(implementation, cache_
         y, scale, _ = oracle.lrn_all(g=g, size=4, axis=axis, **point | {name: value})
         return (y * g + scale * h).sum()
 
-    with skip_if_refused(implementation):
+    with skip_if_refused(
+        implementation, lrnjax.local_response_norm, x, 4, axis=axis, k=jnp.array(1.5)
+    ):
         grads = jax.jit(jax.grad(loss))(point)
     for name, value in point.items():
         oracle.assert_close(grads[name], oracle.slope(functools.partial(reference, name), value))
