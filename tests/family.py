@@ -203,9 +203,9 @@ def assert_all_close(actual, expected):
     jax.tree.map(oracle.assert_close, actual, expected)
 
 
-def kernel_calls(lowered):
-    """For each call of a kernel in a lowered program, the shapes of its results."""
-    text = lowered.as_text("hlo")
+def kernel_calls(program):
+    """For each call of a kernel in a lowered or compiled program, the shapes of its results."""
+    text = program.as_text("hlo") if isinstance(program, jax.stages.Lowered) else program.as_text()
     calls = re.findall(r'= (.*) custom-call\(.*custom_call_target="(?:lrnjax|mosaic_gpu)', text)
     return [shapes(results) for results in calls]
 

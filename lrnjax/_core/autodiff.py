@@ -7,7 +7,7 @@ around it gives the rule's transpose. `grad` transposes that back, and so runs t
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,8 @@ from lrnjax._core.dispatch import Request, make_request
 from lrnjax._core.jax_compat import is_zero_tangent
 from lrnjax._core.op import Implementation, Op, Residuals
 from lrnjax._core.primitive import Arrays, bind, inline
+
+_DESCRIBE = object()  # as `implementation`, it makes a function return its operator
 
 
 class _Options(NamedTuple):
@@ -38,7 +40,16 @@ def apply(
 
     Without `cache`, the backward rule gets no residuals, and recomputes them.
     """
+    if implementation is _DESCRIBE:
+        return op
     return _apply(_Options(make_request(implementation), cache, return_residuals), op, x)
+
+
+def describe(
+    function: Callable[..., Any], x: jax.ShapeDtypeStruct, arguments: Mapping[str, Any]
+) -> Op:
+    """The operator that a public function would apply, with types in place of its parameters."""
+    return jax.eval_shape(lambda x: function(x, implementation=_DESCRIBE, **arguments), x)
 
 
 def input_gradient(
@@ -48,8 +59,10 @@ def input_gradient(
     g: jax.Array,
     *,
     implementation: Implementation | None,
-) -> jax.Array:
+) -> Any:
     """The backward rule alone, for an operator whose arrays all have the shape of `x`."""
+    if implementation is _DESCRIBE:
+        return op
     return _input_gradient(make_request(implementation), op, x, residuals, g)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 
 from lrnjax._core import checks
-from lrnjax._core.op import Backend, Implementation, Kernel, Missing, Op, Target
+from lrnjax._core.op import Backend, BatchKernel, Implementation, Kernel, Missing, Op, Target
 
 _NAMES = (None, *typing.get_args(Implementation))
 
@@ -79,7 +79,7 @@ def choose(
             return Choice(name, f"it is the fused kernel for {target.platform}")
         if not reason:
             return Choice(name, "; ".join(dict.fromkeys(passed_over)))
-        if warn and isinstance(reason, Missing) and not (target.partitioned or target.exporting):
+        if warn and isinstance(reason, Missing) and not (target.split_axes or target.exporting):
             _warn_once(name, reason)
         passed_over.append(f"not {name}, as {reason}")
     raise ValueError(f"no implementation can run this call: {'; '.join(passed_over)}")
@@ -97,11 +97,14 @@ def _refusal(name: str, op: Op, x: jax.ShapeDtypeStruct, target: Target) -> str 
         return f"this function has only {', '.join(op.backends())} and plain"
     if refusal := backend.refusal(op, x, target):
         return refusal
-    if isinstance(backend, Kernel) and target.partitioned:
-        return (
-            "XLA cannot split a kernel among devices: it needs shard_map, pmap or an explicit "
-            "mesh, with the normalized axes whole"
-        )
+    if not isinstance(backend, Kernel) or not target.partitioned:
+        return None
+    if target.split_axes:
+        return "a kernel needs the normalized axes whole, and one is split among devices"
+    if not isinstance(backend, BatchKernel):
+        return "XLA cannot split this kernel: it needs shard_map, pmap or an explicit mesh"
+    if target.exporting:
+        return "an exported kernel needs shard_map, pmap or an explicit mesh"
     return None
 
 
@@ -110,6 +113,8 @@ def _drawback(backend: Backend, op: Op, x: jax.ShapeDtypeStruct, target: Target)
         return None
     if target.exporting:
         return "an exported program must load without lrnjax"
+    if target.partitioned and -x.ndim in op.axes and not target.mapped:
+        return "the first axis is normalized, so every device would run the whole call"
     return backend.drawback(op, x, target)
 
 

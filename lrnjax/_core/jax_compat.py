@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -66,15 +69,42 @@ def register_cpu_target(name: str, capsule: Any) -> None:
     from jaxlib import _jax  # private, so a jaxlib without it must not break `import lrnjax`
 
     _jax.register_custom_call_target(name, capsule, "cpu", 1)
+    jax.ffi.register_ffi_target_as_batch_partitionable(name)
 
 
-def device_target(device: Any, *, partitioned: bool) -> Target:
+def batch_partitioning(
+    operands: Sequence[Any], results: Sequence[Any], axes: int
+) -> AbstractContextManager[Any]:
+    """Lets XLA split an FFI call that is made in this context along its first `axes` axes.
+
+    The partitioner reads `num_batch_dims`, and sharding propagation reads a Shardy rule. In that
+    rule, all arrays share a factor for each batch axis, and any other axis has one of its own.
+    """
+    names = itertools.chain("ijklmnopqrstuvwxyz", (f"z_{n}" for n in itertools.count(1)))
+    sizes: dict[str, int] = {}
+
+    def new_factors(shape: Sequence[int]) -> list[str]:
+        factors = list(itertools.islice(names, len(shape)))
+        sizes.update(zip(factors, shape, strict=True))
+        return factors
+
+    shared = new_factors(operands[0].shape[:axes])
+    left, right = (
+        ", ".join(f"[{', '.join(shared + new_factors(v.shape[axes:]))}]" for v in arrays)
+        for arrays in (operands, results)
+    )
+    factors = ", ".join(f"{name}={size}" for name, size in sizes.items())
+    rule = f"#sdy.op_sharding_rule<({left})->({right}) {{{factors}}}, custom>"
+    return set_xla_metadata(num_batch_dims=axes, **{"xla.sdy.sharding_rule": rule})
+
+
+def device_target(device: Any) -> Target:
     """The target of a call that runs on `device`."""
     platform = device.platform
     if platform == "gpu":
         platform = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
     capability = _compute_capability(device) if platform == "cuda" else None
-    return Target(platform, device.device_kind, partitioned, compute_capability=capability)
+    return Target(platform, device.device_kind, compute_capability=capability)
 
 
 def _compute_capability(device: Any) -> tuple[int, int] | None:
@@ -87,9 +117,9 @@ def _lowering_target(ctx: Any, platform: str) -> Target:
     module = ctx.module_context
     if hasattr(module.axis_context, "manual_axes"):  # inside shard_map or pmap
         sizes, manual = module.axis_context.mesh.shape, module.axis_context.manual_axes
-        partitioned = any(size > 1 and name not in manual for name, size in sizes.items())
+        count = math.prod(size for name, size in sizes.items() if name not in manual)
     else:
-        partitioned = getattr(module.axis_context, "num_devices", 1) > 1
+        count = getattr(module.axis_context, "num_devices", 1)
     # Compiling ahead of time for an absent device names it in a mesh, and nowhere else.
     meshes = [*(aval.sharding.mesh for aval in ctx.avals_in), jax.sharding.get_abstract_mesh()]
     devices = [mesh.abstract_device for mesh in meshes if mesh.abstract_device is not None]
@@ -98,7 +128,7 @@ def _lowering_target(ctx: Any, platform: str) -> Target:
     kind = next((k for k in kinds if (k == "cpu") == (platform == "cpu")), None)
     capabilities = (_compute_capability(d) for d in devices if d.device_kind == kind)
     capability = next(filter(None, capabilities), None) if platform == "cuda" else None
-    return Target(platform, kind, partitioned, module.lowering_parameters.for_export, capability)
+    return Target(platform, kind, count, module.lowering_parameters.for_export, capability)
 
 
 def define_lowering(primitive: Primitive, rule: Callable[..., Sequence[jax.Array]]) -> None:
@@ -151,7 +181,12 @@ def define_batching(primitive: Primitive, rule: Callable[..., Sequence[jax.Array
 
     def batch(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
         def batched(i: int) -> jax.Array:
-            return batching.bdim_at_front(operands[i], dims[i], axis.size, axis.explicit_mesh_axis)
+            v = operands[i]
+            if axis.explicit_mesh_axis and jax.typeof(v).sharding.mesh.empty:
+                # It was made outside the mesh, so JAX would leave its new axis whole.
+                mesh = jax.typeof(operands[mapped.index(True)]).sharding.mesh
+                v = jax.sharding.reshard(v, jax.NamedSharding(mesh, jax.P()))
+            return batching.bdim_at_front(v, dims[i], axis.size, axis.explicit_mesh_axis)
 
         mapped = [dim is not None for dim in dims]
         if not any(mapped):

@@ -22,11 +22,17 @@ class Target:
 
     platform: str  # "cpu", "cuda", "rocm" or "tpu"; "any" while JAX differentiates the code
     device_kind: str | None = None  # "NVIDIA H100 80GB HBM3"; None if there is no such device here
-    partitioned: bool = False  # XLA will split the call among devices
+    devices: int = 1  # among how many XLA will split the call
     exporting: bool = False  # for jax.export
     compute_capability: tuple[int, int] | None = None  # of an NVIDIA GPU that is present
     mapped: bool = False  # the back end runs under jax.vmap, with parameters for each example
     wrt: frozenset[str] = frozenset()  # the parameters whose gradients this step must return
+    split_axes: bool = False  # the type of x says that a normalized axis is split among devices
+    transposed: bool = False  # JAX will transpose `backward`, which so must not branch on g
+
+    @property
+    def partitioned(self) -> bool:
+        return self.devices > 1
 
 
 class Op(abc.ABC):
@@ -99,10 +105,17 @@ class Backend(Protocol):
 
 @runtime_checkable
 class Kernel(Backend, Protocol):
-    """A back end that XLA cannot partition and JAX cannot differentiate."""
+    """A back end that XLA cannot look into and JAX cannot differentiate."""
 
     def drawback(self, op: Any, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
         """Why `implementation=None` should pass over it, though it can run this call."""
+
+
+@runtime_checkable
+class BatchKernel(Kernel, Protocol):
+    """A kernel that XLA can split along the batch, so that it runs under an automatic mesh."""
+
+    SPLITS_BATCH: Literal[True]
 
 
 class Missing(str):

@@ -106,7 +106,12 @@ def _for_each_example(call: _Call, run: Callable[..., Arrays]) -> Callable[..., 
 
 
 def _with_call(target: Target, call: _Call) -> Target:
-    return dataclasses.replace(target, mapped=call.mapped_axes > 0, wrt=frozenset(call.wrt) - {"x"})
+    return dataclasses.replace(
+        target,
+        mapped=call.mapped_axes > 0,
+        wrt=frozenset(call.wrt) - {"x"},
+        transposed=call.step == "tangent",
+    )
 
 
 def _inline(call: _Call, *operands: jax.Array) -> Arrays:
@@ -123,7 +128,8 @@ def _lower(target: Target, *operands: jax.Array, call: _Call) -> Arrays:
     # Pallas refuses an array whose type is sharded, even if that is over a single device.
     sharded = target.partitioned or sharding.is_split(x)
     by_shard = sharded and sharding.shards_are_independent(x, op.axes)
-    local = dataclasses.replace(target, partitioned=target.partitioned and not by_shard)
+    devices = 1 if by_shard else target.devices
+    local = dataclasses.replace(target, devices=devices, split_axes=sharding.splits_any(x, op.axes))
     local = _with_call(local, call)
 
     def run(*operands: jax.Array) -> Arrays:

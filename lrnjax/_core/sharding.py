@@ -78,17 +78,22 @@ def split_like(v: jax.Array, x: jax.Array) -> jax.Array:
     return _resharded(v, jax.P(*spec), x)
 
 
-def spans_devices(x: Any) -> bool:
-    """Whether the mesh of `x` has a non-manual axis of size above 1."""
+def devices_spanned(x: Any) -> int:
+    """How many devices the mesh of `x` has along its non-manual axes."""
     mesh = _mesh(x)
-    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
+    return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
+def splits_any(x: Any, axes: Sequence[int]) -> bool:
+    """Whether the type of `x` says that one of `axes` is split among several devices."""
+    return any(_parts(x, axis) > 1 for axis in axes)
 
 
 def shards_are_independent(x: Any, axes: Sequence[int]) -> bool:
     """Whether the type of `x` gives all of its sharding, and none of `axes` is split."""
     mesh = _mesh(x)
     explicit = bool(mesh.explicit_axes) and all(mesh.shape[name] == 1 for name in mesh.auto_axes)
-    return explicit and all(_parts(x, axis) == 1 for axis in axes)
+    return explicit and not splits_any(x, axes)
 
 
 def on_each_shard(

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 
 from lrnjax._core import checks, jax_compat
-from lrnjax._core.op import Missing, Target
+from lrnjax._core.op import Missing, Op, Target
 from lrnjax._cpu import loader
+from lrnjax._cpu.batch import Batch, call_on_each_shard
 
 
 @functools.cache
@@ -43,22 +44,38 @@ def refusal(x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     return None
 
 
-def call(entry: str, result_types: Sequence[Any], *arrays: Any, **attributes: Any) -> list[Any]:
+def batch_of(op: Op, target: Target) -> Batch | None:
+    """The `batch` for `call`."""
+    return Batch(op.axes[0], target.devices) if target.partitioned else None
+
+
+def call(
+    entry: str,
+    result_types: Sequence[Any],
+    *arrays: Any,
+    batch: Batch | None = None,
+    **attributes: Any,
+) -> list[Any]:
     """Calls a typed entry of the library. The first array is `x`.
 
     A result type is anything with a shape and a dtype. An optional operand or result that is absent
-    is None here, and an empty array in C++. A tuple of ints arrives as `Ints`.
+    is None here, and an empty array in C++. A tuple of ints arrives as `Ints`. With a `batch`, XLA
+    runs the call on each device's part of it.
     """
     absent = np.zeros(0, np.float32)
     operands = [absent if a is None else a for a in arrays]
     types = [absent if t is None else t for t in result_types]
-    types = [jax_compat.like(arrays[0], t.shape, t.dtype) for t in types]
     attributes = {
         name: np.array(value, np.int64).ravel() if isinstance(value, tuple | list) else value
         for name, value in attributes.items()
     }
-    function = jax.ffi.ffi_call(loader.TARGET, types, vmap_method="broadcast_all")
-    results = function(*operands, entry=entry, isa=_instruction_set(), **attributes)
+
+    def run(types: Sequence[Any], operands: Sequence[Any]) -> Sequence[jax.Array]:
+        types = [jax_compat.like(operands[0], t.shape, t.dtype) for t in types]
+        function = jax.ffi.ffi_call(loader.TARGET, types, vmap_method="broadcast_all")
+        return function(*operands, entry=entry, isa=_instruction_set(), **attributes)
+
+    results = call_on_each_shard(run, types, operands, batch) if batch else run(types, operands)
     return [None if t is None else r for t, r in zip(result_types, results, strict=True)]
 
 

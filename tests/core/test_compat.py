@@ -99,5 +99,5 @@ def test_a_reduced_axis_is_no_longer_sharded():
 def test_a_gpu_is_told_by_its_client(version, platform):
     client = types.SimpleNamespace(platform_version=version)
     device = types.SimpleNamespace(platform="gpu", device_kind="some GPU", client=client)
-    assert jax_compat.device_target(device, partitioned=True) == Target(platform, "some GPU", True)
+    assert jax_compat.device_target(device) == Target(platform, "some GPU")
     assert isinstance(jax.devices()[0].client.platform_version, str)

@@ -104,8 +104,9 @@ def test_a_named_kernel_is_exported_only_if_allowed(implementation):
 
 
 @pytest.mark.parametrize("spec", [P("i"), P(None, "i")])
-def test_a_sharded_call(spec):
-    mesh, x = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Explicit,)), oracle.random((4, 8))
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+def test_a_sharded_call(kind, spec):
+    mesh, x = jax.make_mesh((2,), ("i",), (kind,)), oracle.random((4, 8))
     f = jax.jit(lambda x: lrnjax.local_response_norm(x, alpha=2.0))
     with jax.set_mesh(mesh):
         sharded = jax.device_put(x, spec)
@@ -133,13 +134,14 @@ def loss(x, alpha):
 x = np.linspace(1, 2, 32, dtype=np.float32).reshape(4, 8)
 step = jax.jit(jax.grad(loss, (0, 1)))
 slopes = [float(step(x, 2.0)[1])]
-with jax.set_mesh(jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Explicit,))):
-    slopes.append(float(step(jax.device_put(x, jax.P("i")), 2.0)[1]))
+for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), (kind,))):
+        slopes.append(float(step(jax.device_put(x, jax.P("i")), 2.0)[1]))
 print(json.dumps([events["cache_hits"], events["cache_misses"], slopes]))
 """
 
 
 def test_the_compilation_cache_hits_in_a_second_process(tmp_path):
     first, second = (json.loads(run_python(TRAIN, tmp_path, PYTHONHASHSEED=s)) for s in "12")
-    assert first[:2] == [0, 2] and second[:2] == [2, 0]
+    assert first[:2] == [0, 3] and second[:2] == [3, 0]
     assert first[2] == second[2]

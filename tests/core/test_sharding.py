@@ -27,6 +27,7 @@ from tests.family import (
     function,
     in_float64,
     kernel_calls,
+    run,
     shapes,
     with_gradients,
 )
@@ -67,13 +68,12 @@ def collectives(compiled):
 
 
 def check_step(name, step, args):
-    """Checks the results and gradients. Returns the lowered program, and its collectives."""
-    lowered = jax.jit(step).lower(*args)
-    compiled = lowered.compile(QUICKLY)
+    """Checks the results and gradients. Returns the compiled program, and its collectives."""
+    compiled = jax.jit(step).lower(*args).compile(QUICKLY)
     results = compiled(*args)
     assert_all_close(results, expected_step(name, args[0].shape))
     assert results[1].sharding.is_equivalent_to(args[0].sharding, 4)
-    return lowered, collectives(compiled)
+    return compiled, collectives(compiled)
 
 
 def assert_only_parameters_are_summed(name, implementation, found):
@@ -86,8 +86,8 @@ def assert_only_parameters_are_summed(name, implementation, found):
     assert sum(elements for _, elements in found) <= 2 * len(results) * size
 
 
-def assert_kernels_ran(implementation, lowered, shard):
-    sizes = [max(map(math.prod, results)) for results in kernel_calls(lowered)]
+def assert_kernels_ran(implementation, program, shard):
+    sizes = [max(map(math.prod, results)) for results in kernel_calls(program)]
     assert len(sizes) >= 2 if implementation in KERNELS else not sizes
     assert not sizes or max(sizes) == math.prod(shard)
 
@@ -103,16 +103,110 @@ def test_independent_shards_run_alone(name, implementation, how):
     f, args = function(name, implementation), placed(name, mesh, spec)
     f = mapped(f, mesh, spec, check_vma=True) if how == "shard_map" else f
     with jax.set_mesh(mesh):
-        lowered, found = check_step(name, with_gradients(f), args)
+        compiled, found = check_step(name, with_gradients(f), args)
     assert_only_parameters_are_summed(name, implementation, found)
-    assert_kernels_ran(implementation, lowered, args[0].sharding.shard_shape(SHAPE))
+    assert_kernels_ran(implementation, compiled, args[0].sharding.shard_shape(SHAPE))
 
 
-@each(on=("conv", "xla"))
-def test_automatic_sharding_needs_no_communication(name, implementation):
-    args = placed(name, make_mesh("auto"), independent(name))
-    _, found = check_step(name, with_gradients(function(name, implementation)), args)
+@each(on=("conv", "xla", "native"))
+def test_an_automatic_mesh_needs_no_communication(name, implementation):
+    spec = independent(name)
+    if implementation == "native" and spec[1] is None:  # it splits no axis after a normalized one
+        spec = P("i", None, None, None)
+    args = placed(name, make_mesh("auto"), spec)
+    compiled, found = check_step(name, with_gradients(function(name, implementation)), args)
     assert_only_parameters_are_summed(name, implementation, found)
+    assert_kernels_ran(implementation, compiled, args[0].sharding.shard_shape(SHAPE))
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "spec"),
+    [("auto", (2, 2), P(("i", "j"))), ("auto", (2, 4), P("i")), ("mixed", (2, 2), P("i"))],
+)
+@pytest.mark.parametrize("name", ["traced", "grn", "pool"])
+def test_a_batch_split_by_in_shardings(needs_native, name, kind, shape, spec):
+    mesh, args = make_mesh(kind, shape), arguments(name, SHAPE)
+    split, whole = NamedSharding(mesh, spec), NamedSharding(mesh, P())
+    f = function(name, "native" if name == "grn" else None)  # None finds too few channels
+    step = jax.jit(with_gradients(f), in_shardings=(split, whole, split))
+    with jax.set_mesh(mesh) if kind == "mixed" else contextlib.nullcontext():
+        args = jax.device_put(args, (split, whole, split)) if kind == "mixed" else args
+        compiled = step.lower(*args).compile(QUICKLY)
+        assert_all_close(compiled(*args), expected_step(name, SHAPE))
+    assert_only_parameters_are_summed(name, "native", collectives(compiled))
+    assert_kernels_ran("native", compiled, split.shard_shape(SHAPE))
+
+
+@pytest.mark.parametrize("mask_shape", [(4, 8, 4, 1), (4, 1, 4, 1), (8, 1, 1)])
+def test_a_mask_under_an_automatic_mesh(needs_native, mask_shape):
+    x, p, g = placed("grn", make_mesh("auto"), P("i", None, None, None))
+    mask = oracle.random(mask_shape, seed=4) > -0.5
+
+    def f(x, p):
+        return lrnjax.global_response_norm(x, **p, mask=mask, implementation="native")
+
+    compiled = jax.jit(with_gradients(f)).lower(x, p, g).compile(QUICKLY)
+    y, dx, dp = compiled(x, p, g)
+    expected = oracle.grn_step(*jax.device_get((x, g)), **jax.device_get(p), mask=mask)
+    assert_all_close((y, dp | {"x": dx}), expected)
+    assert_only_parameters_are_summed("grn", "native", collectives(compiled))
+    assert_kernels_ran("native", compiled, x.sharding.shard_shape(SHAPE))
+
+
+@pytest.mark.parametrize("name", ["traced", "divisive", "grn", "pool"])
+def test_any_other_automatic_split_is_still_right(needs_native, name):
+    """One through a normalized axis, and a batch that the devices do not divide."""
+    mesh, shape = make_mesh("auto"), (6, 8, 4, CHANNELS)
+    step = with_gradients(function(name, "native"))
+
+    def uneven(x, p, g):
+        x, g = jax.lax.with_sharding_constraint((x, g), NamedSharding(mesh, P("i")))
+        return step(x, p, g)
+
+    args = placed(name, mesh, through_the_window(name), shape)
+    assert_all_close(run(step, *args), expected_step(name, shape))
+    assert_all_close(run(uneven, *arguments(name, shape)), expected_step(name, shape))
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("name", [name for name in CASES if CASES[name].parameters])
+def test_per_example_gradients_with_parameters_made_outside_the_mesh(needs_native, name, kind):
+    """Only the first parameter is differentiated. The others are closed over."""
+    x, p, g = arguments(name, SHAPE)
+    x, g = jax.tree.map(lambda v: v[:, None], (x, g))
+    first, *others = p
+
+    def per_example(f):
+        closed = {key: jax.numpy.asarray(p[key]) for key in others}
+        step = with_gradients(lambda x, value: f(x, closed | {first: value}))
+        return jax.vmap(step, (0, None, 0))
+
+    expected = in_float64(jax.vmap(with_gradients(CASES[name].plain), (0, None, 0)), x, p, g)
+    mesh = make_mesh(kind)
+    implementation = "native" if "native" in CASES[name].implementations else None
+    step, value = per_example(function(name, implementation)), jax.numpy.asarray(p[first])
+    with jax.set_mesh(mesh):
+        x, g = jax.device_put((x, g), P("i"))
+        compiled = jax.jit(step).lower(x, value, g).compile(QUICKLY)
+        assert_all_close(compiled(x, value, g), (*expected[:2], expected[2][first]))
+    assert not collectives(compiled)
+
+
+@pytest.mark.parametrize("swept", [False, True])
+def test_a_batch_inside_vmap_stays_split_under_an_automatic_mesh(needs_native, swept):
+    x, p, g = arguments("traced", SHAPE)
+    x, g = jax.tree.map(lambda v: np.stack([v, -v, 2 * v]), (x, g))
+    p = jax.tree.map(lambda v: v * np.float32([1, 1.5, 2]), p) if swept else p
+
+    def step(f):
+        return with_gradients(jax.vmap(f, (0, 0 if swept else None)))
+
+    expected = in_float64(step(CASES["traced"].plain), x, p, g)
+    x, g = jax.device_put((x, g), NamedSharding(make_mesh("auto"), P(None, "i")))
+    compiled = jax.jit(step(function("traced", None))).lower(x, p, g).compile(QUICKLY)
+    assert_all_close(compiled(x, p, g), expected)
+    assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}
+    assert_kernels_ran("native", compiled, x.sharding.shard_shape(x.shape))
 
 
 @each("across", "traced", "l2", "divisive", "grn", "gdn", "pool", on=("xla", "native"))
@@ -149,7 +243,8 @@ def test_a_split_window_exchanges_only_its_edges(name, implementation, kind):
 @pytest.mark.parametrize("name", ["l2", "l2_and_norm", "grn"])
 def test_a_split_norm_is_reduced_and_nothing_is_gathered(name, kind):
     args = placed(name, make_mesh(kind), through_the_window(name))
-    _, found = check_step(name, with_gradients(function(name, None)), args)
+    implementation = "xla" if kind == "auto" else None
+    _, found = check_step(name, with_gradients(function(name, implementation)), args)
     assert {kind for kind, _ in found} == {"all-reduce"}
 
 
@@ -186,10 +281,10 @@ def test_tangents_and_second_derivatives(name, how):
         ("explicit", P(("i", "j"), None), "native"),
         ("explicit", P(), "native"),
         ("explicit", P("i", None, "j"), "xla"),
-        ("auto", P("i", "j"), "xla"),
-        ("auto", P(), "xla"),
-        ("mixed", P("i"), "xla"),
-        ("mixed", P("i", "j"), "xla"),
+        ("auto", P("i", "j"), "native"),
+        ("auto", P(), "native"),
+        ("mixed", P("i", "j"), "native"),
+        ("mixed", P(None, None, "i"), "xla"),
     ],
 )
 @pytest.mark.parametrize("in_context", [False, True])
@@ -205,18 +300,16 @@ def test_choose_implementation_says_what_runs(implementation, kind, spec, expect
         assert len(kernel_calls(jax.jit(f).lower(x))) == (expected == "native")
         y = f(x)
         if expected == "xla":
-            assert "cannot split a kernel" in lrnjax.choose_implementation(x).reason
-            with pytest.raises(ValueError, match="cannot split a kernel"):
+            assert "normalized axes whole" in lrnjax.choose_implementation(x).reason
+            with pytest.raises(ValueError, match="normalized axes whole"):
                 f(x, implementation=implementation)
     oracle.assert_close(y, oracle.lrn(values, alpha=2.0))
     assert y.sharding.is_equivalent_to(x.sharding, 3)
 
 
-@pytest.mark.parametrize(
-    ("kind", "kernel"), [("auto", False), ("explicit", True), ("mixed", False)]
-)
+@pytest.mark.parametrize("kind", MESHES)
 @pytest.mark.parametrize("implementation", ["native"], indirect=True)
-def test_shard_map_over_part_of_the_mesh(implementation, kind, kernel):
+def test_shard_map_over_part_of_the_mesh(implementation, kind):
     mesh, asked = make_mesh(kind), []
 
     def f(x, p):
@@ -226,12 +319,12 @@ def test_shard_map_over_part_of_the_mesh(implementation, kind, kernel):
     args = placed("across", mesh, P("i", "j", None, None))
     with jax.set_mesh(mesh):
         step = with_gradients(mapped(f, mesh, P("i"), axis_names={"i"}))
-        lowered, found = check_step("across", step, args)
+        compiled, found = check_step("across", step, args)
         # jax 0.10 itself gathers the other explicit axes here, whatever the function.
         sine = mapped(lambda x, p: jax.numpy.sin(x), mesh, P("i"), axis_names={"i"})
         unavoidable = collectives(jax.jit(sine).lower(*args[:2]).compile(QUICKLY))
-    assert set(found) == set(unavoidable) and asked == ["native" if kernel else "xla"]
-    assert_kernels_ran(asked[0], lowered, args[0].sharding.shard_shape(SHAPE))
+    assert set(found) == set(unavoidable) and asked == ["native"]
+    assert_kernels_ran(asked[0], compiled, args[0].sharding.shard_shape(SHAPE))
 
 
 @pytest.mark.parametrize("how", ["explicit", "shard_map"])
@@ -276,20 +369,20 @@ def test_parameters_stored_split_among_the_devices(name):
 @each("across", "l2", on=("native",))
 def test_a_mesh_axis_of_one_device_splits_nothing(name, implementation, devices):
     args = placed(name, make_mesh("explicit", (devices, 1)), P("i", None, None, "j"))
-    lowered, found = check_step(name, with_gradients(function(name, implementation)), args)
+    compiled, found = check_step(name, with_gradients(function(name, implementation)), args)
     assert not found
-    assert_kernels_ran(implementation, lowered, args[0].sharding.shard_shape(SHAPE))
+    assert_kernels_ran(implementation, compiled, args[0].sharding.shard_shape(SHAPE))
 
 
-@pytest.mark.parametrize(("kind", "expected"), [("explicit", "native"), ("auto", "xla")])
+@pytest.mark.parametrize("kind", ["explicit", "auto"])
 @pytest.mark.parametrize("implementation", ["native"], indirect=True)
-def test_an_array_never_placed_follows_the_current_mesh(implementation, kind, expected):
+def test_an_array_never_placed_follows_the_current_mesh(implementation, kind):
     x, p, g = jax.tree.map(jax.numpy.asarray, arguments("across", SHAPE))
     with jax.set_mesh(make_mesh(kind)):
-        assert lrnjax.choose_implementation(x).name == expected
+        assert lrnjax.choose_implementation(x).name == "native"
         lowered = jax.jit(with_gradients(function("across", None))).lower(x, p, g)
         assert_all_close(lowered.compile(QUICKLY)(x, p, g), expected_step("across", SHAPE))
-    assert_kernels_ran(expected, lowered, SHAPE)
+    assert_kernels_ran("native", lowered, SHAPE)
 
 
 @pytest.mark.parametrize("how", ["auto", "split window"])

@@ -16,7 +16,7 @@ DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 @pytest.fixture(autouse=True)
 def needs_gpu():
-    target = device_target(jax.devices()[0], partitioned=False)
+    target = device_target(jax.devices()[0])
     if reason := devices.refusal(jax.ShapeDtypeStruct((1,), "float32"), target):
         pytest.skip(reason)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Final
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._ops.grn.op import GRN
 from lrnjax._ops.grn.xla import parameter_grads
 
+SPLITS_BATCH: Final = True
 _SHORTEST_RUN = 32  # of contiguous elements; with fewer, most of the kernel's lanes are idle
 
 
@@ -36,7 +37,13 @@ def drawback(op: GRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
 
 def forward(op: GRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
     operands = x, _mask(op, x), op.gamma, op.beta
-    y, norm = _cpu.call("grn_forward", op.result_types(x), *operands, **_attributes(op, x))
+    y, norm = _cpu.call(
+        "grn_forward",
+        op.result_types(x),
+        *operands,
+        batch=_cpu.batch_of(op, target),
+        **_attributes(op, x),
+    )
     return y, (norm,)
 
 
@@ -51,7 +58,13 @@ def backward(
 ) -> tuple[Gradients, jax.Array]:
     (norm,) = residuals
     operands = x, _mask(op, x), op.gamma, norm, g
-    dx, sum_gx, sum_g = _cpu.call("grn_backward", [x, norm, norm], *operands, **_attributes(op, x))
+    dx, sum_gx, sum_g = _cpu.call(
+        "grn_backward",
+        [x, norm, norm],
+        *operands,
+        batch=_cpu.batch_of(op, target),
+        **_attributes(op, x),
+    )
     return parameter_grads(op, norm, sum_gx, sum_g), dx
 
 

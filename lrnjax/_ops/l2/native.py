@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Final
 
 import jax
 
@@ -11,6 +11,7 @@ from lrnjax import _cpu
 from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._ops.l2.op import L2
 
+SPLITS_BATCH: Final = True
 _LONGEST_NORM = 256**2  # the kernel sums in two levels of 256 terms, while `xla` sums in a tree
 
 
@@ -31,7 +32,9 @@ def drawback(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
 
 def forward(op: L2, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
     y_type, norm_type = op.result_types(x)
-    y, norm = _cpu.call("l2_forward", [y_type, norm_type if save else None], x, **_settings(op, x))
+    y, norm = _cpu.call(
+        "l2_forward", [y_type, norm_type if save else None], x, **_settings(op, x, target)
+    )
     return y, (norm,) if save else ()
 
 
@@ -46,11 +49,15 @@ def backward(
 ) -> tuple[Gradients, jax.Array]:
     (norm,) = residuals
     slope = float(op.slope_at_zero(x.dtype))
-    return {}, _cpu.call("l2_backward", [x], x, g, norm, slope_at_zero=slope, **_settings(op, x))[0]
+    (dx,) = _cpu.call(
+        "l2_backward", [x], x, g, norm, slope_at_zero=slope, **_settings(op, x, target)
+    )
+    return {}, dx
 
 
-def _settings(op: L2, x: jax.Array) -> dict[str, Any]:
+def _settings(op: L2, x: jax.Array, target: Target) -> dict[str, Any]:
     return {
+        "batch": _cpu.batch_of(op, target),
         "stride": math.prod(x.shape[op.axes[-1] :][1:]),
         "length": math.prod(x.shape[axis] for axis in op.axes),
         "epsilon": float(op.epsilon),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Final
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._ops.lrn import padding
 from lrnjax._ops.lrn.op import LRN
 
+SPLITS_BATCH: Final = True
 _CONSTANTS = ("a", "beta", "k")
 _LARGEST_WINDOW = 128  # the kernel adds its elements one by one, while `xla` doubles partial sums
 
@@ -37,7 +39,9 @@ def forward(op: LRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.A
     y_type, scale_type = op.result_types(x)
     types = [y_type, scale_type if save else None]
     operands = x, _constants(op, x), op.weights
-    y, scale = _cpu.call("lrn_forward", types, *operands, axes=_axes(op, x.shape))
+    y, scale = _cpu.call(
+        "lrn_forward", types, *operands, batch=_cpu.batch_of(op, target), axes=_axes(op, x.shape)
+    )
     return y, (scale,) if save else ()
 
 
@@ -60,6 +64,7 @@ def backward(
         "lrn_backward",
         types,
         *operands,
+        batch=_cpu.batch_of(op, target),
         axes=_axes(op, x.shape),
         constant_grads=not wrt.isdisjoint(_CONSTANTS),
     )

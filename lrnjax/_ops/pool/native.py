@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Final
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._ops.pool.op import Pool
 
+SPLITS_BATCH: Final = True
 _LARGEST_WINDOW = 128  # the kernel adds LRN's window one by one, while `xla` doubles partial sums
 
 
@@ -34,7 +35,7 @@ def drawback(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
 
 def forward(op: Pool, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
     types = op.result_types(x)[: None if save else 1]
-    y, *residuals = _call("pool_forward", [*types, None, None][:3], op, x)
+    y, *residuals = _call("pool_forward", [*types, None, None][:3], op, target, x)
     return y, tuple(r for r in residuals if r is not None)
 
 
@@ -48,11 +49,15 @@ def backward(
     target: Target,
 ) -> tuple[Gradients, jax.Array]:
     winner, pooled = residuals if op.pool_first else (*residuals, None)
-    dx, dbias = _call("pool_backward", [x, op.bias if wrt else None], op, x, g, winner, pooled)
+    dx, dbias = _call(
+        "pool_backward", [x, op.bias if wrt else None], op, target, x, g, winner, pooled
+    )
     return {"bias": dbias} if wrt else {}, dx
 
 
-def _call(entry: str, types: list[Any], op: Pool, x: jax.Array, *more: Any) -> list[Any]:
+def _call(
+    entry: str, types: list[Any], op: Pool, target: Target, x: jax.Array, *more: Any
+) -> list[Any]:
     (window,) = op.lrn.windows
     return _cpu.call(
         entry,
@@ -61,6 +66,7 @@ def _call(entry: str, types: list[Any], op: Pool, x: jax.Array, *more: Any) -> l
         jnp.array(op.lrn.constants, statistic_dtype(x.dtype)),
         op.bias,
         *more,
+        batch=_cpu.batch_of(op, target),
         windows=[(w.size, w.stride, w.before) for w in op.windows],
         reach=(window.before, window.after),
         channels_first=op.channel_axis != -1,
