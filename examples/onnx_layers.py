@@ -1,9 +1,12 @@
 """ONNX's operators as channels-last Flax layers, for port_onnx.py.
 
 Each function pops the attributes that it honours. `make_layer` refuses any that are left.
+ONNX's axis 1, the channels, is the last axis here. Operators that name axes or depend on the order
+of the elements go back to ONNX's order, where they are as the specification has them.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +19,6 @@ import lrnjax.nnx
 from lrnjax import conventions
 
 Layer = Callable[..., jax.Array]
-Attributes = dict[str, Any]
 
 
 class PortError(Exception):
@@ -25,19 +27,28 @@ class PortError(Exception):
 
 class Node(NamedTuple):
     operator: str
+    opset: int
     inputs: list[str]  # the image, or other nodes' outputs
-    weights: list[np.ndarray]
-    attributes: Attributes
+    weights: list[Any]  # arrays, and None for an optional input that is left out
+    attributes: dict[str, Any]
     output: str
 
 
+def to_onnx_order(x: Any) -> Any:
+    return x if x.ndim < 3 else x.transpose(0, -1, *range(1, x.ndim - 1))
+
+
+def from_onnx_order(x: Any) -> Any:
+    return x if x.ndim < 3 else x.transpose(0, *range(2, x.ndim), 1)
+
+
 def make_layer(nodes: list[Node]) -> Layer:
-    """The layer for one node, or for the several that make a block."""
+    """The layer for one node, or for the several that a fused LRN-pool replaces."""
     nodes = [node._replace(attributes=dict(node.attributes)) for node in nodes]
     if len(nodes) > 1:
-        layer = block(nodes)
+        layer = lrn_pool(nodes)
     else:
-        layer = OPERATORS[nodes[0].operator](nodes[0].attributes, *nodes[0].weights)
+        layer = OPERATORS[nodes[0].operator](nodes[0], *nodes[0].weights)
     for node in nodes:
         for name, value in node.attributes.items():
             if value != NEUTRAL.get(name):
@@ -45,22 +56,22 @@ def make_layer(nodes: list[Node]) -> Layer:
     return layer
 
 
-def block(nodes: list[Node]) -> Layer:
+def lrn_pool(nodes: list[Node]) -> Layer:
     """LRN and MaxPool in either order, with the Conv and Relu before them if there are any."""
     found = {node.operator: node for node in nodes}
     settings = {
-        **_lrn_settings(found["LRN"].attributes),
-        **_pool_settings(found["MaxPool"].attributes),
+        **_lrn_settings(found["LRN"]),
+        **_pool_settings(found["MaxPool"]),
         "ceil_mode": bool(found["MaxPool"].attributes.pop("ceil_mode", 0)),
         "relu": "Relu" in found,
         "pool_first": nodes[-1].operator == "LRN",
     }
     if "Conv" not in found:
         return lrnjax.nnx.LocalResponseNormPool(**settings)
-    # The block adds the convolution's bias, which saves a pass over the activations.
+    # The fused LRN-pool adds the convolution's bias, which saves a pass over the activations.
     kernel, bias = found["Conv"].weights
     return nnx.Sequential(
-        conv(found["Conv"].attributes, kernel),
+        conv(found["Conv"], kernel),
         lrnjax.nnx.LocalResponseNormPool(
             **settings,
             use_bias=True,
@@ -70,93 +81,126 @@ def block(nodes: list[Node]) -> Layer:
     )
 
 
-def lrn(attributes: Attributes) -> Layer:
-    return lrnjax.nnx.LocalResponseNorm(**_lrn_settings(attributes))
+def lrn(node: Node) -> Layer:
+    return lrnjax.nnx.LocalResponseNorm(**_lrn_settings(node))
 
 
-def conv(attributes: Attributes, weight: np.ndarray, bias: np.ndarray | None = None) -> Layer:
-    attributes.pop("kernel_shape", None)
-    groups = attributes.pop("group", 1)
+def conv(node: Node, weight: np.ndarray, bias: np.ndarray | None = None) -> Layer:
+    node.attributes.pop("kernel_shape", None)  # the weight's shape says the same
+    groups = node.attributes.pop("group", 1)
     return nnx.Conv(
         weight.shape[1] * groups,
         weight.shape[0],
-        weight.shape[2:],
-        attributes.pop("strides", 1),
-        padding=_padding(attributes),
+        _two_axes(node, weight.shape[2:]),
+        node.attributes.pop("strides", 1),
+        padding=_padding(node),
         feature_group_count=groups,
         **_parameters(weight.transpose(2, 3, 1, 0), bias),
     )
 
 
-def gemm(attributes: Attributes, weight: np.ndarray, bias: np.ndarray | None = None) -> Layer:
-    kernel = weight.T if attributes.pop("transB", 0) else weight
+def gemm(node: Node, weight: np.ndarray, bias: np.ndarray | None = None) -> Layer:
+    kernel = weight.T if node.attributes.pop("transB", 0) else weight
+    if bias is not None:
+        if bias.ndim == 2 and len(bias) > 1:
+            raise PortError(f"Gemm's bias must be the same for every row, got shape {bias.shape}")
+        bias = np.broadcast_to(bias.ravel(), kernel.shape[1])
     return nnx.Linear(*kernel.shape, **_parameters(kernel, bias))
 
 
-def max_pool(attributes: Attributes) -> Layer:
-    settings = _pool_settings(attributes)
-    if attributes.pop("ceil_mode", 0):
+def max_pool(node: Node) -> Layer:
+    settings = _pool_settings(node)
+    if node.attributes.pop("ceil_mode", 0):
         settings["padding"] = _ceil_padding(**settings)
     return functools.partial(nnx.max_pool, **settings)
 
 
-def average_pool(attributes: Attributes) -> Layer:
-    settings = _pool_settings(attributes)
-    count_include_pad = bool(attributes.pop("count_include_pad", 0))
+def average_pool(node: Node) -> Layer:
+    settings = _pool_settings(node)
+    count_include_pad = bool(node.attributes.pop("count_include_pad", 0))
     # ONNX never counts the padding that ceil_mode adds, and Flax counts all or none.
-    if not count_include_pad and attributes.pop("ceil_mode", 0):
+    if not count_include_pad and node.attributes.pop("ceil_mode", 0):
         settings["padding"] = _ceil_padding(**settings)
     return functools.partial(nnx.avg_pool, **settings, count_include_pad=count_include_pad)
 
 
-def global_average_pool(attributes: Attributes) -> Layer:
-    return lambda x: x.mean((1, 2), keepdims=True)
+def global_average_pool(node: Node) -> Layer:
+    return lambda x: x.mean(range(1, x.ndim - 1), keepdims=True)
 
 
-def concat(attributes: Attributes) -> Layer:
-    return lambda *branches: jnp.concatenate(branches, axis=-1)
+def concat(node: Node) -> Layer:
+    axis = node.attributes.pop("axis", 1)
+
+    def layer(*branches: jax.Array) -> jax.Array:
+        return jnp.concatenate(branches, _our_axis(axis, branches[0].ndim))
+
+    return layer
 
 
-def flatten(attributes: Attributes, shape: np.ndarray | None = None) -> Layer:
-    if shape is not None and (len(shape) != 2 or shape[0] > 1):
-        raise PortError(f"Reshape must flatten one image, but its shape is {shape.tolist()}")
-    # The next layer's weights expect ONNX's order.
-    return lambda x: jnp.moveaxis(x, -1, 1).reshape(len(x), -1)
+def flatten(node: Node) -> Layer:
+    axis = node.attributes.pop("axis", 1)
+    return lambda x: _as_matrix(to_onnx_order(x), axis)
 
 
-def identity(attributes: Attributes, *dropout_settings: np.ndarray) -> Layer:
-    attributes.clear()
+def reshape(node: Node, shape: np.ndarray | None = None) -> Layer:
+    sizes = node.attributes.pop("shape") if shape is None else shape.tolist()  # before opset 5
+    return lambda x: from_onnx_order(reshaped(to_onnx_order(x), sizes))
+
+
+def reshaped(x: Any, sizes: list[int]) -> Any:
+    """ONNX's Reshape, in which a size of 0 keeps the input's size on that axis."""
+    return x.reshape([size or x.shape[axis] for axis, size in enumerate(sizes)])
+
+
+def softmax(node: Node) -> Layer:
+    if node.opset >= 13:
+        axis = node.attributes.pop("axis", -1)
+        return lambda x: nnx.softmax(x, _our_axis(axis, x.ndim))
+
+    # Earlier opsets normalize over all the axes from this one on.
+    first_axis = node.attributes.pop("axis", 1)
+
+    def layer(x: jax.Array) -> jax.Array:
+        x = to_onnx_order(x)
+        return from_onnx_order(nnx.softmax(_as_matrix(x, first_axis)).reshape(x.shape))
+
+    return layer
+
+
+def dropout(node: Node, ratio: Any = None, training_mode: Any = None) -> Layer:
+    is_test = node.attributes.pop("is_test", node.opset >= 7)  # until then, training is the default
+    if training_mode or not is_test:
+        raise PortError("Dropout must be for inference, but this one is in training mode")
+    for name in ("ratio", "seed"):  # these matter only in training
+        node.attributes.pop(name, None)
+    return identity(node)
+
+
+def identity(node: Node) -> Layer:
     return lambda x: x
-
-
-def softmax(attributes: Attributes) -> Layer:
-    if attributes.get("axis") == -1:
-        del attributes["axis"]
-    return nnx.softmax
 
 
 OPERATORS: dict[str, Callable[..., Layer]] = {
     "AveragePool": average_pool,
     "Concat": concat,
     "Conv": conv,
-    "Dropout": identity,
+    "Dropout": dropout,
     "Flatten": flatten,
     "Gemm": gemm,
     "GlobalAveragePool": global_average_pool,
     "Identity": identity,
     "LRN": lrn,
     "MaxPool": max_pool,
-    "Relu": lambda attributes: nnx.relu,
-    "Reshape": flatten,
+    "Relu": lambda node: nnx.relu,
+    "Reshape": reshape,
     "Softmax": softmax,
 }
 
-# Values that exporters spell out, though they ask for nothing.
+# Values that exporters spell out, though they change nothing.
 NEUTRAL = {
     "allowzero": 0,
     "alpha": 1.0,
     "auto_pad": b"NOTSET",
-    "axis": 1,
     "beta": 1.0,
     "ceil_mode": 0,
     "dilations": [1, 1],
@@ -165,21 +209,40 @@ NEUTRAL = {
 }
 
 
-def _lrn_settings(attributes: Attributes) -> dict[str, Any]:
-    names = [name for name in ("size", "alpha", "beta", "bias") if name in attributes]
-    return conventions.onnx(**{name: attributes.pop(name) for name in names}, axis=-1)
+def _our_axis(onnx_axis: int, ndim: int) -> int:
+    """Where an axis is once the channels are last."""
+    axis = onnx_axis % ndim
+    if axis == 0:
+        return 0
+    return ndim - 1 if axis == 1 else axis - 1
 
 
-def _pool_settings(attributes: Attributes) -> dict[str, Any]:
+def _as_matrix(x: jax.Array, axis: int) -> jax.Array:
+    """The axes before `axis` become the rows, and the rest the columns."""
+    return x.reshape(math.prod(x.shape[:axis]), -1)
+
+
+def _two_axes(node: Node, window: Any) -> tuple[int, ...]:
+    if len(window) != 2:
+        raise PortError(f"{node.operator} must have a window of 2 axes, got {list(window)}")
+    return tuple(window)
+
+
+def _lrn_settings(node: Node) -> dict[str, Any]:
+    names = [name for name in ("size", "alpha", "beta", "bias") if name in node.attributes]
+    return conventions.onnx(**{name: node.attributes.pop(name) for name in names}, axis=-1)
+
+
+def _pool_settings(node: Node) -> dict[str, Any]:
     return {
-        "window_shape": tuple(attributes.pop("kernel_shape")),
-        "strides": tuple(attributes.pop("strides", (1, 1))),
-        "padding": _padding(attributes),
+        "window_shape": _two_axes(node, node.attributes.pop("kernel_shape")),
+        "strides": tuple(node.attributes.pop("strides", (1, 1))),
+        "padding": _padding(node),
     }
 
 
-def _padding(attributes: Attributes) -> tuple[tuple[int, int], ...]:
-    top, left, bottom, right = attributes.pop("pads", (0, 0, 0, 0))
+def _padding(node: Node) -> tuple[tuple[int, int], ...]:
+    top, left, bottom, right = node.attributes.pop("pads", (0, 0, 0, 0))
     return (top, bottom), (left, right)
 
 
@@ -196,7 +259,7 @@ def _ceil_padding(
 def _parameters(kernel: np.ndarray, bias: np.ndarray | None) -> dict[str, Any]:
     return {
         "kernel_init": lambda *_: jax.device_put(kernel),
-        "bias_init": lambda *_: jax.device_put(bias.ravel()),
+        "bias_init": lambda *_: jax.device_put(bias),
         "use_bias": bias is not None,
         "precision": "highest",
         "rngs": nnx.Rngs(0),

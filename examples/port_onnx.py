@@ -21,8 +21,8 @@ import numpy as np
 import onnx
 import onnx_files
 from flax import nnx
-from onnx_graph import Network, image_input, read_nodes, without_lrn
-from onnx_layers import PortError
+from onnx_graph import Network, image_input, output_name, read_nodes, without_lrn
+from onnx_layers import PortError, from_onnx_order, to_onnx_order
 
 ALEXNET = Path(onnx.__file__).parent / "backend/test/data/light/light_bvlc_alexnet.onnx"
 TOLERANCE = 1e-4
@@ -41,13 +41,13 @@ def with_onnxruntime(
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    feed = {image_input(model.graph).name: np.moveaxis(image, -1, 1).copy()}
+    feed = {image_input(model.graph).name: to_onnx_order(image).copy()}
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
         session.run(names, feed)
     except Exception as error:  # onnxruntime's errors share no other base
         raise PortError(f"onnxruntime cannot run the graph: {error}") from error
-    return lambda: [np.moveaxis(output, 1, -1) for output in session.run(names, feed)]
+    return lambda: [from_onnx_order(output) for output in session.run(names, feed)]
 
 
 def with_jax(method: Callable[..., Any], network: Network, image: np.ndarray) -> Callable[[], Any]:
@@ -73,7 +73,8 @@ def compare_layers(model: onnx.ModelProto, network: Network, image: np.ndarray) 
     actual = with_jax(Network.activations, network, image)()
     print("Largest difference from onnxruntime, as a fraction of the layer's largest value:")
     differences = []
-    for step, ours, theirs in zip(network.steps, actual, expected, strict=True):
+    for step, theirs in zip(network.steps, expected, strict=True):
+        ours = actual[step.output]
         if ours.shape != theirs.shape:
             raise PortError(f"{step.name} gives shape {ours.shape}, and onnxruntime {theirs.shape}")
         differences.append(difference(ours, theirs))
@@ -82,7 +83,7 @@ def compare_layers(model: onnx.ModelProto, network: Network, image: np.ndarray) 
 
 
 def print_top_classes(title: str, output: np.ndarray, labels: list[str] | None) -> None:
-    scores = output[0].ravel()
+    scores = np.atleast_2d(to_onnx_order(output))[0].ravel()
     if labels is not None and len(labels) != len(scores):
         raise PortError(f"--labels must have {len(scores)} lines, one a class, got {len(labels)}")
     print(f"\n{title}")
@@ -96,21 +97,23 @@ def port(args: argparse.Namespace) -> float:
     model = onnx_files.read_model(args.file)
     if onnx_files.invent_weights(model):
         print(f"{args.file.name} has no weights: using seeded random ones, scaled so LRN matters.")
-    nodes, source = read_nodes(model.graph), image_input(model.graph)
+    source, output = image_input(model.graph), output_name(model.graph)
     image = onnx_files.read_image(args.image, source)
-    network = Network(source.name, nodes)
+    theirs = with_onnxruntime(model, image, [output])  # first, since it refuses an invalid graph
+    nodes = read_nodes(model)
+    network = Network(source.name, nodes, output)
     worst = compare_layers(model, network, image)
 
     ours = with_jax(Network.__call__, network, image)
     answer = ours()
     print_top_classes("Top classes:", answer, labels)
-    changed = with_jax(Network.__call__, Network(source.name, without_lrn(nodes)), image)()
+    changed = with_jax(Network.__call__, Network(source.name, without_lrn(nodes), output), image)()
     title = f"Without LRN, the output differs by {difference(changed, answer):.1e}:"
     print_top_classes(title, changed, labels)
 
     # Each runs its own optimized program, which keeps no output but the last.
     our_time = milliseconds(ours)
-    their_time = milliseconds(with_onnxruntime(model, image, [network.steps[-1].output]))
+    their_time = milliseconds(theirs)
     print(
         f"\nMedian of {RUNS} runs: {our_time:.1f} ms with JAX ({jax.default_backend()}), "
         f"{their_time:.1f} ms with onnxruntime (cpu)."

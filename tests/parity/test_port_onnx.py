@@ -25,23 +25,26 @@ def example(onnx, onnxruntime, sklearn):
 def write(onnx, tmp_path):
     """Saves a graph of (operator, inputs, attributes) that takes any number of 18 x 21 images.
 
-    An input is a weight, or the number of a layer, from 1. With none of those it is the last one.
+    An input is a weight, None to leave one out, or the number of a layer, from 1. With no number,
+    a layer reads the one before it. The graph's output is the last layer's, or that of `output`.
     """
     helper = onnx.helper
 
-    def save(*layers):
+    def save(*layers, opset=13, output=None):
         nodes, stored = [], []
         for i, (operator, inputs, attributes) in enumerate(layers):
             sources = [f"x{n}" for n in inputs if isinstance(n, int)] or [f"x{i}"]
-            weights = [w for w in inputs if not isinstance(w, int)]
-            tensors = [onnx.numpy_helper.from_array(w, f"w{i}_{j}") for j, w in enumerate(weights)]
-            names = [*sources, *(tensor.name for tensor in tensors)]
+            names = list(sources)
+            for j, w in enumerate(w for w in inputs if not isinstance(w, int)):
+                names.append("" if w is None else f"w{i}_{j}")
+                if w is not None:
+                    stored.append(onnx.numpy_helper.from_array(w, names[-1]))
             nodes.append(helper.make_node(operator, names, [f"x{i + 1}"], **attributes))
-            stored += tensors
         x = helper.make_tensor_value_info("x0", onnx.TensorProto.FLOAT, ["N", 3, 18, 21])
-        y = helper.make_tensor_value_info(nodes[-1].output[0], onnx.TensorProto.FLOAT, None)
+        y = helper.make_tensor_value_info(f"x{output or len(layers)}", onnx.TensorProto.FLOAT, None)
         graph = helper.make_graph(nodes, "net", [x], [y], stored)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+        opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
         onnx.save(model, tmp_path / "net.onnx")
         return str(tmp_path / "net.onnx")
 
@@ -80,19 +83,19 @@ LRN_FIRST, POOL_FIRST = "Conv+Relu+LRN+MaxPool", "Conv+Relu+MaxPool+LRN"
 
 
 @pytest.mark.parametrize(
-    ("name", "count", "blocks"),
+    ("name", "count", "fused"),
     [
         (None, 18, [LRN_FIRST, LRN_FIRST]),
         ("light_inception_v1.onnx", 137, [POOL_FIRST, LRN_FIRST]),
     ],
 )
-def test_the_onnx_packages_graphs(example, capsys, monkeypatch, name, count, blocks):
+def test_the_onnx_packages_graphs(example, capsys, monkeypatch, name, count, fused):
     monkeypatch.setattr(example, "RUNS", 1)
     example.main([str(example.ALEXNET.with_name(name))] if name else [])
     output = capsys.readouterr().out
     assert "seeded random" in output
     assert len(layers(output)) == count
-    assert [name for name in layers(output) if "LRN" in name] == blocks
+    assert [name for name in layers(output) if "LRN" in name] == fused
     assert float(re.search(r"Without LRN, the output differs by (\S+):", output)[1]) > 0.1
 
 
@@ -104,15 +107,15 @@ def test_a_file_with_weights(example, write, capsys):
     assert re.search(r"[\d.]+ ms with JAX \(\w+\), [\d.]+ ms with onnxruntime", output)
 
 
-def test_branches_and_no_block_where_a_branch_reads_its_middle(example, write, capsys):
+def test_branches_and_no_fusion_where_a_branch_reads_its_middle(example, write, capsys):
     same = {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}
     graph = write(
         ("Conv", [weight(8, 3, 3, 3), weight(8)], {}),
         ("Relu", [], {}),
-        ("LRN", [], {"size": 3, "alpha": 1e-2}),  # a block, but for the Relu
+        ("LRN", [], {"size": 3, "alpha": 1e-2}),  # fused, but without the Relu
         ("AveragePool", [2], same | {"count_include_pad": 1}),
         ("MaxPool", [3], same),
-        ("LRN", [2], {"size": 5, "alpha": 1e-2}),  # no block
+        ("LRN", [2], {"size": 5, "alpha": 1e-2}),  # not fused
         ("MaxPool", [], same),
         ("Concat", [4, 5, 6, 7], {"axis": 1}),
         ("AveragePool", [], {"kernel_shape": [3, 2], "strides": [2, 2], "ceil_mode": 1}),
@@ -122,6 +125,74 @@ def test_branches_and_no_block_where_a_branch_reads_its_middle(example, write, c
         example.main([graph])
     names = "Conv Relu LRN+MaxPool AveragePool LRN MaxPool Concat AveragePool GlobalAveragePool"
     assert layers(capsys.readouterr().out) == names.split()
+
+
+# Its values are a few units, so a softmax of them does not saturate.
+SMALL = ("Conv", [weight(4, 3, 3, 3) / np.float32(20)], {"strides": [3, 3]})  # 1 x 4 x 6 x 7
+TO_MATRIX = ("Flatten", [], {"axis": 2})  # 4 x 42
+
+
+def shape(*sizes):
+    return [np.array(sizes, np.int64)]
+
+
+def check(example, capsys, path, count):
+    with jax.numpy_dtype_promotion("standard"):  # Flax's avg_pool divides by a NumPy integer
+        example.main([path])
+    assert len(layers(capsys.readouterr().out)) == count
+
+
+@pytest.mark.parametrize("opset", [9, 11, 13, 21])
+@pytest.mark.parametrize("before", [("Relu", [], {}), TO_MATRIX], ids=["4-D", "2-D"])
+def test_every_axis_of_softmax_flatten_and_concat(example, write, capsys, opset, before):
+    rank = 2 if before is TO_MATRIX else 4
+    axes = [{"axis": axis} for axis in range(0 if opset < 11 else -rank, rank)]
+    graph = [
+        SMALL,
+        before,
+        ("Softmax", [2], {}),
+        *(("Softmax", [2], axis) for axis in axes),
+        *(("Flatten", [2], axis) for axis in [*axes, {}, {"axis": rank}]),
+        *(("Concat", [2, 3], axis) for axis in axes),
+    ]
+    check(example, capsys, write(*graph, opset=opset), len(graph))
+
+
+def test_any_reshape(example, write, capsys):
+    shapes = [(-1, 168), (-1, 7), (0, -1), (-1,), (0, 0, -1), (2, 3, 4, 7), (1, 2, 2, 6, -1)]
+    graph = [
+        SMALL,
+        *(("Reshape", [1, *shape(*sizes)], {}) for sizes in shapes),
+        ("GlobalAveragePool", [6], {}),
+        ("Conv", [7, weight(2, 3, 2, 2), None], {}),
+        ("Gemm", [3, weight(7, 5), weight(1)], {}),
+        ("Gemm", [3, weight(5, 7), weight(5)], {"transB": 1}),
+        ("Dropout", [None, np.array(False)], {"seed": 1}),
+    ]
+    check(example, capsys, write(*graph, output=5), len(graph))
+
+
+@pytest.mark.parametrize("opset", [10, 22])
+def test_pooling_geometries(example, write, capsys, opset):
+    geometries = [
+        {"kernel_shape": window, "strides": strides, "pads": pads, "ceil_mode": ceil_mode}
+        for window, strides in [([2, 3], [2, 2]), ([3, 2], [4, 3])]
+        for pads in [[0, 0, 0, 0], [1, 0, 0, 1], [1, 1, 1, 1]]
+        for ceil_mode in (0, 1)
+    ]
+    graph = [SMALL]
+    for geometry in geometries:
+        graph += [("MaxPool", [1], geometry), ("AveragePool", [1], geometry)]
+        graph += [("MaxPool", [1], geometry), ("LRN", [], {"size": 3, "alpha": 1.0})]
+    check(example, capsys, write(*graph, opset=opset), len(graph) - len(geometries))
+
+
+def test_the_classes_are_those_of_the_graphs_output_in_onnxs_order(example, write, capsys):
+    zeros, bias = np.zeros((3, 3, 18, 20), np.float32), np.float32([1, 3, 2])  # gives 1 x 3 x 1 x 2
+    unused = [("LRN", [], {"size": 3, "alpha": 9.0}), ("MaxPool", [], {"kernel_shape": [1, 2]})]
+    example.main([write(("Conv", [zeros, bias], {}), *unused, output=1)])
+    found = {(score, index) for score, index, _ in top_classes(capsys.readouterr().out)[:2]}
+    assert found == {("3.0000", "2"), ("3.0000", "3")}
 
 
 @pytest.mark.parametrize(
@@ -192,17 +263,25 @@ def test_a_wrong_convention_is_caught(example, write, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("layer", "message"),
+    ("graph", "message"),
     [
-        (("Tanh", [], {}), "unsupported operator Tanh"),
-        (("Conv", [weight(4, 3, 3, 3)], {"dilations": [2, 2]}), "attribute of Conv: dilations"),
-        (("Reshape", [np.array([1, 3, -1])], {}), "Reshape must flatten"),
-        (("LRN", [], {"size": 4}), "onnxruntime cannot run the graph"),
+        ([("Tanh", [], {})], "unsupported operator Tanh"),
+        ([("Gelu", [], {"domain": "com.microsoft"})], "unsupported operator com.microsoft.Gelu"),
+        ([("Conv", [weight(4, 3, 3, 3)], {"dilations": [2, 2]})], "attribute of Conv: dilations"),
+        ([("MaxPool", [], {"kernel_shape": [2, 2], "auto_pad": "SAME_LOWER"})], "auto_pad"),
+        ([("Reshape", shape(1, 3, -1), {}), ("Conv", [weight(4, 3, 3)], {})], "Conv must have a"),
+        ([("Reshape", shape(1, 3, -1), {}), ("MaxPool", [], {"kernel_shape": [2]})], "of 2 axes"),
+        ([SMALL, TO_MATRIX, ("Gemm", [weight(42, 4), weight(4, 1)], {})], "Gemm's bias must be"),
+        ([SMALL, TO_MATRIX, ("Gemm", [weight(4, 5)], {"transA": 1})], "attribute of Gemm: transA"),
+        ([("Dropout", [None, np.array(True)], {})], "Dropout must be for inference"),
+        ([("Reshape", shape(-1, 5), {})], "onnxruntime cannot run the graph"),
+        ([("LRN", [], {"size": 4})], "onnxruntime cannot run the graph"),
+        ([("LRN", [], {})], "onnxruntime cannot run the graph"),
     ],
 )
-def test_what_it_cannot_port_is_named(example, write, layer, message):
+def test_what_it_cannot_port_is_named(example, write, graph, message):
     with pytest.raises(SystemExit, match=message):
-        example.main([write(layer)])
+        example.main([write(*graph)])
 
 
 @pytest.mark.parametrize(
