@@ -15,25 +15,26 @@ import sys
 import timeit
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 import lrnjax
 from lrnjax import _cpu
 
 _CHANNELS, _SIDE = 96, 27
 _TOLERANCE = 2e-5  # of the largest value, for both float32 results; 16-bit types add one rounding
-_SEED = 17  # one that gives no pooling window two nearly equal maxima, which rounding could swap
+_NEAR_TIE = 1e-4  # a pooling window's two largest values are this close, relative to the largest
+_POOL = {"window_shape": (3, 3), "strides": (2, 2)}
 _DTYPES = ("float32", "bfloat16", "float16")
 _UNOPTIMIZED = {"xla_backend_optimization_level": 0}  # a check runs once, so compiling dominates
 
 
 class _Case(NamedTuple):
     label: str
-    function: Any
+    function: str
     parameters: dict[str, Any]  # differentiated, as x is
     settings: dict[str, Any]
 
@@ -58,10 +59,27 @@ class _Case(NamedTuple):
 
     def arguments(self, batch: int) -> tuple[np.ndarray, dict[str, Any], np.ndarray]:
         """Values that every dtype holds exactly. A positive `g` keeps sums from cancelling."""
-        rng = np.random.default_rng(_SEED)
+        rng = np.random.default_rng(0)
         x = rng.integers(-127, 256, self.shape(batch), np.int16).astype(np.float32) / 64
         y = jax.eval_shape(functools.partial(self.call, "plain"), x, self.parameters)
         return x, self.parameters, rng.integers(1, 256, y.shape, np.int16).astype(np.float32) / 64
+
+    def clear_winners(self, x: np.ndarray) -> np.ndarray | bool:
+        """False at each pooling window where rounding could pick another maximum.
+
+        A right kernel may send the gradient to either one, so the check sends none there.
+        """
+        if self.function != "local_response_norm_pool" or self.settings.get("pool_first"):
+            return True  # only LRN before the pool rounds differently from kernel to kernel
+        no_pool = {"window_shape": (1, 1), "strides": (1, 1)}
+        normalized = self._replace(settings=self.settings | no_pool)
+        values = jax.jit(functools.partial(normalized.call, "plain"))(x, self.parameters)
+        image_axes = (2, 3) if self.settings["axis"] == 1 else (1, 2)
+        windows = sliding_window_view(np.asarray(values), _POOL["window_shape"], image_axes)
+        for axis, stride in zip(image_axes, _POOL["strides"], strict=True):
+            windows = windows.take(range(0, windows.shape[axis], stride), axis)
+        largest = windows.max((-2, -1), keepdims=True)
+        return (windows >= (1 - _NEAR_TIE) * largest).sum((-2, -1)) == 1
 
 
 def _cases() -> Iterator[_Case]:
@@ -69,9 +87,10 @@ def _cases() -> Iterator[_Case]:
     vector = np.linspace(-1, 1, _CHANNELS, dtype=np.float32)
     weights = np.linspace(0.1, 0.9, 9, dtype=np.float32)
     for layout, axis in [("last", -1), ("first", 1)]:
-        lrn, block = {"axis": axis, "alpha": 2.0}, {"axis": axis, "alpha": 2.0, "relu": True}
+        lrn = {"axis": axis, "alpha": 2.0}
+        pool = {**lrn, **_POOL, "relu": True}
         yield _Case(f"channels {layout}", "local_response_norm", {}, lrn)
-        yield _Case(f"channels {layout}", "local_response_norm_pool", {"bias": vector}, block)
+        yield _Case(f"channels {layout}", "local_response_norm_pool", {"bias": vector}, pool)
         yield _Case(f"channels {layout}", "l2_normalize", {}, {"axis": axis})
         affine = {"gamma": vector, "beta": vector}
         yield _Case(f"channels {layout}", "global_response_norm", affine, {"axis": axis})
@@ -96,6 +115,7 @@ def _kernel_runs(case: _Case, x: np.ndarray, kernel: str) -> bool:
 def _mismatches(case: _Case, kernel: str) -> Iterator[str]:
     """The dtypes and instruction sets in which `kernel` disagrees with `plain`."""
     x, parameters, g = case.arguments(2)
+    g *= case.clear_winners(x)
 
     def run(implementation: str, dtypes: Sequence[str]) -> list[Any]:
         """Compiles anew, since that is when `LRNJAX_ISA` is read."""
@@ -107,11 +127,24 @@ def _mismatches(case: _Case, kernel: str) -> Iterator[str]:
 
     (expected,) = run("plain", ["float32"])
     for isa in _cpu.instruction_sets() if kernel == "native" else [""]:
-        with mock.patch.dict(os.environ, LRNJAX_ISA=isa):
+        with _instruction_set(isa):
             results = run(kernel, _DTYPES)
         for dtype, actual in zip(_DTYPES, results, strict=True):
             if not all(map(_agree, actual, expected)):
                 yield f"{dtype} {isa}".strip()
+
+
+@contextlib.contextmanager
+def _instruction_set(name: str) -> Iterator[None]:
+    before = os.environ.get("LRNJAX_ISA")
+    os.environ["LRNJAX_ISA"] = name
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["LRNJAX_ISA"]
+        else:
+            os.environ["LRNJAX_ISA"] = before
 
 
 def _agree(actual: jax.Array, expected: jax.Array) -> bool:

@@ -4,12 +4,10 @@ import os
 
 import numpy as np
 import pytest
-from numpy.lib.stride_tricks import sliding_window_view
 
 import lrnjax.__main__ as command
 from lrnjax import _cpu
 from lrnjax._ops.l2 import native
-from tests import oracle
 
 
 @pytest.fixture
@@ -21,7 +19,9 @@ def main(monkeypatch, capsys, needs_native):
 
 
 def test_it_reports_and_exits_with_0(main):
+    before = os.environ.get("LRNJAX_ISA")
     status, report = main()
+    assert os.environ.get("LRNJAX_ISA") == before
     assert status == 0 and "jaxlib" in report and _cpu.instruction_sets()[0] in report
     assert "l2_normalize, channels last" in report and "native" in report and " ok" in report
 
@@ -51,17 +51,15 @@ def test_each_instruction_set_is_checked_apart(main, monkeypatch):
     assert "MISMATCH in float32 baseline, bfloat16 baseline, float16 baseline\n" in report
 
 
-@pytest.mark.parametrize(
-    "case",
-    [c for c in command._cases() if "pool" in c.function and "pool_first" not in c.settings],
-    ids=lambda case: case.label,
-)
-def test_rounding_cannot_change_which_tap_wins(case):
-    """Or a right kernel would be reported on a processor that rounds differently."""
-    x, parameters, _ = case.arguments(2)
-    u = np.maximum(
-        np.moveaxis(x, case.settings["axis"], -1) + parameters["bias"][None, None, None], 0
-    )
-    windows = sliding_window_view(oracle.lrn(u, alpha=2.0), (3, 3), (1, 2))[:, ::2, ::2]
-    *_, second, best = np.sort(windows.reshape(-1, 9)).T
-    assert (best - second > 4e-6 * best)[best > 0].all()
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_a_right_kernel_passes_on_an_input_full_of_near_ties(axis, monkeypatch, needs_native):
+    """Every pixel is the same but for its last bits, so rounding decides each maximum."""
+    pools = (case for case in command._cases() if case.function == "local_response_norm_pool")
+    case = next(case for case in pools if case.settings["axis"] == axis)
+    x, parameters, g = case.arguments(2)
+    pixel = x[0, :, :1, :1] if axis == 1 else x[0, :1, :1]
+    x[0] = pixel * (1 + np.random.default_rng(0).integers(0, 4, x[0].shape) * 2.0**-23)
+    monkeypatch.setattr(command, "_DTYPES", ("float32",))
+    monkeypatch.setattr(command._Case, "arguments", lambda self, batch: (x, parameters, g))
+    assert list(command._mismatches(case, "native")) == []
+    assert case.clear_winners(x)[1].mean() > 0.95  # an ordinary image is still checked
