@@ -45,13 +45,13 @@ class Net(nn.Module):
     def stage(
         self, x: jax.Array, features: int, kernel: tuple[int, int], stride: int, name: str
     ) -> jax.Array:
-        """Convolution, bias, ReLU, normalization and max-pool. The block does the last four."""
+        """Convolution, bias, ReLU, normalization and max-pool. `lrn` fuses the last four."""
         layer = NORMS[self.norm]
-        is_block = isinstance(layer, LocalResponseNormPool)
-        x = nn.Conv(features, kernel, strides=stride, use_bias=not is_block)(x)
+        is_fused = isinstance(layer, LocalResponseNormPool)
+        x = nn.Conv(features, kernel, strides=stride, use_bias=not is_fused)(x)
         self.sow("intermediates", f"before_{name}", x)
         normalize = (lambda x: x) if layer is None else layer.copy(name=name)
-        return normalize(x) if is_block else nn.max_pool(normalize(nn.relu(x)), **POOL)
+        return normalize(x) if is_fused else nn.max_pool(normalize(nn.relu(x)), **POOL)
 
 
 def initial_state(norm: str, dataset: Dataset, steps: int, seed: int) -> TrainState:

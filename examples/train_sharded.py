@@ -1,6 +1,7 @@
 """Trains train.py's net with each batch split among devices, and optionally among processes.
 
 python examples/train_sharded.py
+python examples/train_sharded.py --mesh automatic
 python examples/train_sharded.py --method pmap
 python examples/train_sharded.py --processes 2 --process-id 1 &
 python examples/train_sharded.py --processes 2 --process-id 0
@@ -21,6 +22,9 @@ from data import Dataset, Split
 from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+# `jax.make_mesh` makes an explicit mesh by default, and `jax.sharding.Mesh` an automatic one.
+AXIS_TYPES = {"explicit": AxisType.Explicit, "automatic": AxisType.Auto}
+
 
 def own_share(array: np.ndarray) -> np.ndarray:
     """Every process draws the same batch, and keeps its own part."""
@@ -28,21 +32,21 @@ def own_share(array: np.ndarray) -> np.ndarray:
 
 
 def fit_with_jit(args: argparse.Namespace, dataset: Dataset, state: TrainState) -> None:
-    # On an explicit mesh lrnjax sees that windows are whole, and runs its kernel on each shard.
-    mesh = jax.make_mesh((jax.device_count(),), ("batch",), axis_types=(AxisType.Explicit,))
+    # Each device has whole images, so lrnjax's CPU kernels run on each shard under either mesh.
+    axis_type = AXIS_TYPES[args.mesh or "explicit"]
+    mesh = jax.make_mesh((jax.device_count(),), ("batch",), axis_types=(axis_type,))
+    split = NamedSharding(mesh, PartitionSpec("batch"))
+    replicated = NamedSharding(mesh, PartitionSpec())
+    place = jax.make_array_from_process_local_data
     train_step = jax.jit(model.train_step)
 
-    def place(array: np.ndarray, *axes: str) -> jax.Array:
-        sharding = NamedSharding(mesh, PartitionSpec(*axes))
-        return jax.make_array_from_process_local_data(sharding, array)
-
     def step(state: TrainState, batch: Split) -> tuple[TrainState, jax.Array]:
-        batch = jax.tree.map(lambda array: place(own_share(array), "batch"), batch)
+        batch = jax.tree.map(lambda array: place(split, own_share(array)), batch)
         with jax.set_mesh(mesh):
             return train_step(state, batch)
 
-    state = jax.tree.map(lambda array: place(np.asarray(array)), state)
-    training.fit(args, dataset, state, step, local=jax.device_get)
+    state = jax.tree.map(lambda array: place(replicated, np.asarray(array)), state)
+    training.fit(args, dataset, state, step, local=jax.device_get, sharding=split)
 
 
 def fit_with_pmap(args: argparse.Namespace, dataset: Dataset, state: TrainState) -> None:
@@ -67,11 +71,14 @@ def parse_arguments() -> argparse.Namespace:
     parser = training.make_parser(__doc__, "train_sharded")
     add, count = parser.add_argument, training.at_least(1)
     add("--method", choices=METHODS, default="jit", help="default: %(default)s")
+    add("--mesh", choices=AXIS_TYPES, help="the kind of mesh for --method jit; default: explicit")
     add("--host-devices", type=count, default=2, help="CPU devices in each process; default: 2")
     add("--processes", type=count, default=1, help="how many you start on this machine")
     add("--process-id", type=training.at_least(0), default=0, help="process 0 reports")
     add("--port", type=count, default=12355, help="on 127.0.0.1; default: %(default)s")
     args = parser.parse_args()
+    if args.mesh and args.method != "jit":
+        parser.error(f"--mesh needs --method jit, got --method {args.method}")
     if args.process_id >= args.processes:
         parser.error(f"--process-id must be less than {args.processes}, got {args.process_id}")
     if args.port > 65535:

@@ -13,6 +13,7 @@ import jax
 import model
 import numpy as np
 from flax.training.train_state import TrainState
+from jax.sharding import Sharding
 from matplotlib.figure import Figure
 from tqdm import trange
 
@@ -58,7 +59,9 @@ def prepare(args: argparse.Namespace) -> tuple[data.Dataset, TrainState]:
     return dataset, model.initial_state(args.norm, dataset, args.steps, args.seed)
 
 
-def describe(args: argparse.Namespace, dataset: data.Dataset, state: TrainState) -> None:
+def describe(
+    args: argparse.Namespace, dataset: data.Dataset, state: TrainState, sharding: Sharding | None
+) -> None:
     train, held_out = dataset.train.images, dataset.held_out.images
     height, width = train.shape[1:3]
     print(f"Data: {dataset.name}, {height}x{width}, {len(train)} + {len(held_out)} held out")
@@ -69,7 +72,8 @@ def describe(args: argparse.Namespace, dataset: data.Dataset, state: TrainState)
     def activations(images: jax.Array) -> Any:
         return state.apply_fn({"params": state.params}, images, mutable="intermediates")[1]
 
-    (x,) = jax.eval_shape(activations, train[: args.batch_size])["intermediates"]["before_norm1"]
+    (x,) = jax.eval_shape(activations, train[:1])["intermediates"]["before_norm1"]
+    x = jax.ShapeDtypeStruct((args.batch_size, *x.shape[1:]), x.dtype, sharding=sharding)
     if args.norm == "lrn":
         call = {"function": "local_response_norm_pool", **model.POOL}
     else:
@@ -84,11 +88,15 @@ def fit(
     state: Any,
     step: Callable[[Any, data.Split], tuple[Any, jax.Array]],
     local: Callable[[Any], Any] = lambda tree: tree,
+    sharding: Sharding | None = None,
 ) -> None:
-    """Trains and reports. `local` takes one device's copy of what every device holds."""
+    """Trains and reports.
+
+    `local` takes one device's copy of what every device holds. `sharding` is that of a batch.
+    """
     reporting = jax.process_index() == 0
     if reporting:
-        describe(args, dataset, local(state))
+        describe(args, dataset, local(state), sharding)
     batches = data.batches(dataset.train, args.batch_size, args.seed)
     evaluate_at = np.linspace(args.steps, 0, args.evaluations, endpoint=False).astype(int)
     losses: list[float] = []

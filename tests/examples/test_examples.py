@@ -19,7 +19,7 @@ for module in ("matplotlib", "optax", "PIL", "sklearn", "tqdm"):
         pytest.skip(f"the examples need {module}", allow_module_level=True)
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-SHORT = ["--norm", "learnable", "--steps", "20", "--batch-size", "32", "--evaluations", "1"]
+SHORT = ["--steps", "20", "--batch-size", "32", "--evaluations", "1"]
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +30,12 @@ def example():
         yield importlib.import_module
 
 
-def run_together(name, *argument_lists, x64=False):
+def run_together(name, *argument_lists, x64=False, xla_flags=""):
     """Starts one process for each list, and returns each one's status, output and errors."""
     # In float32 the order of a sum soon flips a ReLU or a maximum, and two runs drift apart.
     settings = {"JAX_ENABLE_X64": str(int(x64)), "JAX_PLATFORMS": "cpu", "no_proxy": "127.0.0.1"}
-    settings["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # so few steps need no speed
+    # So few steps need no speed.
+    settings["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {xla_flags}"
     environment = os.environ | settings
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
     processes = [
@@ -82,23 +83,41 @@ def test_train_learns_and_reports(single_device):
     out, output = single_device
     assert re.search(r"implementation (native|xla) \(.+\)", output)
     assert float(re.search(r"Held-out accuracy: (.+)%", output)[1]) > 25  # chance is 10
-    assert "Learned in norm2: alpha" in output
     assert len(losses(out)) == 20 and losses(out)[-1] < losses(out)[0]
     assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("method", ["jit", "pmap"])
-def test_two_processes_follow_the_single_device_loss_curve(method, single_device, tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "processes"), [("", 1), ("--mesh automatic", 2), ("--method pmap", 2)]
+)
+def test_sharded_training_runs_native_and_follows_the_single_device_loss_curve(
+    flags, processes, single_device, tmp_path, needs_native
+):
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
-    common = [*SHORT, "--out", tmp_path, "--method", method, "--processes", "2", "--port", port]
+        port = probe.getsockname()[1]
+    common = [*SHORT, "--out", tmp_path, *f"{flags} --processes {processes} --port {port}".split()]
     results = run_together(
-        "train_sharded.py", *([*common, "--process-id", i] for i in "01"), x64=True
+        "train_sharded.py",
+        *([*common, "--process-id", str(i)] for i in range(processes)),
+        x64=True,
+        xla_flags=f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text",
     )
-    assert [status for status, _, _ in results] == [0, 0], results
-    assert "Devices: 4 (cpu), processes: 2" in results[0][1]
-    assert "accuracy" not in results[1][1]
+    statuses, (report, *others), _ = zip(*results, strict=True)
+    assert not any(statuses), results
+    assert f"Devices: {2 * processes} (cpu), processes: {processes}" in report
+    assert "implementation native" in report and "accuracy" not in "".join(others)
     np.testing.assert_allclose(losses(tmp_path), losses(single_device[0]), rtol=1e-10)
+
+    programs = [path.read_text() for path in tmp_path.glob("*after_optimizations.txt")]
+    steps = [program for program in programs if "all-reduce" in program]
+    assert steps and all("lrnjax_native" in step and "all-gather" not in step for step in steps)
+
+
+def test_pmap_takes_no_mesh(example, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train_sharded.py", "--method=pmap", "--mesh=automatic"])
+    with pytest.raises(SystemExit):
+        example("train_sharded").parse_arguments()
+    assert "--mesh needs --method jit, got --method pmap" in capsys.readouterr().err
 
 
 def test_a_batch_that_does_not_divide_is_refused():
@@ -106,21 +125,15 @@ def test_a_batch_that_does_not_divide_is_refused():
     assert (status, errors) == (1, "error: --batch-size 64 does not divide among 3 devices\n")
 
 
-@pytest.mark.parametrize("norm", ["none", "lrn", "divisive", "grn"])
+@pytest.mark.parametrize("norm", ["none", "learnable", "divisive", "grn"])
 def test_every_norm_trains_on_mnist_format_files(example, norm, stripes, monkeypatch, capsys):
     arguments = f"train.py --norm {norm} --steps 20 --batch-size 8 --evaluations 1".split()
     monkeypatch.setattr(sys, "argv", [*arguments, "--data", str(stripes), "--out", str(stripes)])
     with jax.numpy_dtype_promotion("standard"):  # Optax's schedules mix integers and floats
         example("train").main()
-    assert "Held-out accuracy: 100.00%" in capsys.readouterr().out
-
-
-def test_lrn_trains_on_the_blocks_kernel(example, needs_native):
-    net, images = example("model").Net("lrn", classes=2), np.ones((1, 8, 8, 1), np.float32)
-    params = jax.eval_shape(net.init, jax.random.key(0), images)
-    traced = jax.jit(jax.grad(lambda params: net.apply(params, images).sum())).trace(params)
-    text = traced.lower(lowering_platforms=("cpu",)).as_text()
-    assert "lrnjax_native" in text and "select_and_scatter" not in text
+    output = capsys.readouterr().out
+    assert "Held-out accuracy: 100.00%" in output
+    assert ("Learned in norm2: alpha" in output) == (norm == "learnable")
 
 
 IMAGES, LABELS = "train-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte"
