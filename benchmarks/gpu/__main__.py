@@ -20,7 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     size, add = parser.add_mutually_exclusive_group().add_argument, parser.add_argument
     size("--quick", action="store_true", help="try the logic on tiny arrays, on CPU")
-    size("--smoke", action="store_true", help="one block, with every contender and sanitizer")
+    size("--smoke", action="store_true", help="one fused LRN-pool, with every contender")
     add("--only", nargs="+", choices=STAGES, default=STAGES, metavar="STAGE", help="%(choices)s")
     add("--seconds", type=float, help="stop after this long (default: 400, or 45 with --smoke)")
     add("--clock", choices=["device", "host"], help="default: the device's, if the two agree")

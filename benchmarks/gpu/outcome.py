@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.gpu import sections
-from benchmarks.gpu.targets import targets
+from benchmarks.gpu import bandwidth, sections
 from benchmarks.rows import Row
 
 _PEERS = ("hand-written", *sections.ON_TORCH)
@@ -21,13 +20,16 @@ def _checked(found: Sequence[Row]) -> Iterator[Row]:
 
 
 def write_report(found: Sequence[Row], out: Path) -> str:
-    """Returns the summary, with the verdict last, where a terminal shows it."""
+    """Returns the summary, with the errors and failures last, where a terminal shows them."""
     titles = {name: section.__doc__ for name, section in sections.SECTIONS.items()}
-    verdict = report.verdict([*found, *_checked(found)], targets(found))
+    notes = report.notes([*found, *_checked(found)])
+    heading, *shares = bandwidth.table(found)
+    if shares:
+        notes = f"{report.markdown([heading, *shares])}\n{notes}"
     tables, everything = (report.tables(found, titles, every_case=v) for v in (False, True))
-    (out / "summary.md").write_text(f"{verdict}\n{tables}", encoding="utf-8")
-    (out / "report.md").write_text(f"{verdict}\n{everything}", encoding="utf-8")
-    return f"{tables}\n{verdict}"
+    (out / "summary.md").write_text(f"{notes}\n{tables}", encoding="utf-8")
+    (out / "report.md").write_text(f"{notes}\n{everything}", encoding="utf-8")
+    return f"{tables}\n{notes}"
 
 
 def lrnjax_failed(found: Sequence[Row]) -> bool:

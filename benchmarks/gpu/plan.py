@@ -23,7 +23,7 @@ from benchmarks.rows import Row
 ROOT = Path(__file__).resolve().parents[2]
 
 # For each contender's stage, in the order of timing: its name, and how many processes share its
-# compiling for LRN and the block, and then for the rest.
+# compiling for LRN and the fused LRN-pool, and then for the rest.
 _CONTENDERS = {
     "copy": ("copy", 2, 1),
     "pallas": ("pallas", 9, 3),
@@ -97,7 +97,7 @@ class Run:
         if self.size == "quick":
             return Job("pallas", "tests", [*command, "tests/gpu/test_dispatch.py", "-k", "hopper"])
         files = [str(path) for path in sorted(Path("tests/gpu").glob("test_*device.py"))]
-        files += ["tests/ops/lrn", "-k", "pallas"]
+        files += ["tests/ops/lrn", "-k", "device or pallas"]
         parallel = ["-n", "6"] if importlib.util.find_spec("xdist") else []
         return Job("pallas", "tests", [*command, *files, *parallel])
 
@@ -155,9 +155,7 @@ def machine(size: str, clock: str) -> str:
     if size == "quick":
         return "Quick mode: tiny arrays on CPU. These times mean nothing."
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    device = subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()[
-        0
-    ]
+    device, *_ = subprocess.check_output(query, text=True).splitlines()
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
     packages = [f"{n} {v}" for n, v in installed.items() if n in ("jax", "torch") or "cudnn" in n]
     how = {"device": "the device's, from CUPTI", "host": "the host's, with the launches"}[clock]

@@ -26,9 +26,9 @@ def _kernels(dtypes: Sequence[str]) -> Cases:
     for dtype in dtypes:
         found = [
             *(cases.lrn(layer, 3, last).but(passes=_EVERY_PASS) for last in _LAYOUTS),
-            cases.lrn_pool(PoolLayer(layer), 3, True).but(variant="block"),
+            cases.lrn_pool(PoolLayer(layer), 3, True).but(variant="LRN-pool"),
             cases.lrn_pool(PoolLayer(layer._replace(height=14), True, True), 3, True).but(
-                variant="block, pooling first"
+                variant="LRN-pool, pooling first"
             ),
             *(cases.over_channels("l2", layer, 3, last).but(variant="l2") for last in _LAYOUTS),
         ]
@@ -109,7 +109,7 @@ def sweep() -> Cases:
     """The kernels with each of their `candidates` for a tile, or the last. 0 is the default."""
     found = [
         *(cases.lrn(_ACROSS[0], BATCH, last) for last in _LAYOUTS),
-        cases.lrn_pool(POOL_LAYERS[0], BATCH, True).but(name="block"),
+        cases.lrn_pool(POOL_LAYERS[0], BATCH, True).but(name="LRN-pool"),
         *(cases.over_channels("l2", _ACROSS[0], BATCH, last).but(name="L2") for last in _LAYOUTS),
     ]
     for variant in TILES:

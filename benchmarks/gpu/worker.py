@@ -33,10 +33,10 @@ def _with_tile(operator: str, index: int) -> contextlib.AbstractContextManager[A
     """The public function takes no tile, so the sweep changes which candidate comes first."""
     from lrnjax._ops.l2 import pallas as l2
     from lrnjax._ops.lrn.pallas import tiles as lrn
-    from lrnjax._ops.pool.pallas import tiles as block
+    from lrnjax._ops.pool.pallas import tiles as pool
 
     jax.clear_caches()
-    module = {"lrn": lrn, "pool": block, "l2": l2}[operator]
+    module = {"lrn": lrn, "pool": pool, "l2": l2}[operator]
     usual = module.candidates
     return mock.patch.object(module, "candidates", lambda *a: usual(*a)[index:] or usual(*a)[-1:])
 

@@ -3,12 +3,11 @@
 import subprocess
 import sys
 
-from benchmarks import cases, report, rows
+from benchmarks import cases, rows
 from benchmarks.cases import BOTH, FORWARD, RECOMPUTING
-from benchmarks.gpu import schedule, worker
-from benchmarks.gpu.outcome import lrnjax_failed
+from benchmarks.gpu import bandwidth, schedule, worker
+from benchmarks.gpu.outcome import lrnjax_failed, write_report
 from benchmarks.gpu.plan import ROOT
-from benchmarks.gpu.targets import targets
 from benchmarks.layers import Layer, PoolLayer
 from benchmarks.rows import Row
 
@@ -60,7 +59,7 @@ def test_a_crash_or_a_hang_loses_only_what_was_not_yet_printed(tmp_path):
     assert lrnjax_failed(found) and not lrnjax_failed(found[1:])
 
 
-def test_each_case_is_judged_by_its_own_copy():
+def test_each_case_is_compared_with_its_own_copy(tmp_path):
     def row(case, contender, passes, seconds):
         return Row("layers", contender, passes, case, "", 1, "last", "float16", seconds=seconds)
 
@@ -70,13 +69,9 @@ def test_each_case_is_judged_by_its_own_copy():
         *(row("a", "pallas", BOTH, 4.5), row("a", "pallas", RECOMPUTING, 10)),
         *(row("a", "cuDNN", FORWARD, 2), row("a", "cuDNN", BOTH, 3.6)),
     ]
-    measured = {t.text.partition(":")[0]: (t.measured, t.met) for t in targets(found) if t.values}
-    assert measured == {
-        "LRN, forward, last": (0.5, False),
-        "LRN, forward + backward, last": (1, True),
-        "LRN, forward + backward, recomputing, last": (0.25, False),
-        "`layers`": (0.8, False),
-    }
-    assert "worst on a, last, float16, cuDNN, forward + backward" in report.verdict(
-        found, targets(found)
-    )
+    assert list(bandwidth.table(found))[1:] == [
+        ["LRN, forward, channels last", "50%", "25%", "b, last, float16"],
+        ["LRN, forward + backward, channels last", "100%", "100%", "a, last, float16"],
+        ["LRN, forward + backward, recomputing, channels last", "25%", "25%", "a, last, float16"],
+    ]
+    assert "| 50% | 25% | b, last, float16 |" in write_report(found, tmp_path)
