@@ -21,7 +21,7 @@ from jax.experimental import topologies
 
 from benchmarks import cases, checking, operators
 from benchmarks.cases import Case
-from benchmarks.layers import GRN_LAYERS, LAYERS, POOL_LAYERS, Layer
+from benchmarks.layers import GRN_LAYERS, LAYERS, POOL_LAYERS, Layer, PoolLayer
 
 H100 = pathlib.Path(__file__).parents[1] / "tests" / "h100" / "h100.txtpb"
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (.*?) ([a-z-]+)\((.*?)\)(?:,|$)")
@@ -30,10 +30,12 @@ _HIDES_STEPS = ("while", "conditional", "call")
 
 _BATCH = 256
 _LRN = cases.lrn(LAYERS[0], _BATCH, True)
+_PADDED = PoolLayer(LAYERS[0]._replace(channels=112))  # the kernels pad these to 128
 _WITH_KERNELS = {
     "LRN": _LRN,
-    "Block": cases.lrn_pool(POOL_LAYERS[0], _BATCH, True),
-    "Block, pooling first": cases.lrn_pool(POOL_LAYERS[2], _BATCH, True),
+    "Fused LRN-pool": cases.lrn_pool(POOL_LAYERS[0], _BATCH, True),
+    "Fused LRN-pool, pooling first": cases.lrn_pool(POOL_LAYERS[2], _BATCH, True),
+    "Fused LRN-pool, 112 channels": cases.lrn_pool(_PADDED, _BATCH, True),
     "L2": cases.over_channels("l2", LAYERS[0], _BATCH, True),
     "L2, channels first": cases.over_channels("l2", LAYERS[0], _BATCH, False),
 }

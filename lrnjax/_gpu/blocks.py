@@ -1,4 +1,4 @@
-"""Kernels that work from shared memory. A block does three things, once:
+"""Kernels that work from shared memory. A thread block does three things, once:
 
 1. bulk-copies its part of every operand into shared memory, all copies in flight together;
 2. computes from there into other shared buffers, 128 runs at a time;
@@ -26,7 +26,7 @@ from lrnjax._gpu.tiles import LANES, WARPS, round_up
 
 
 def layout(shape: tuple[int, ...] = (LANES,)) -> Any:
-    """One element a thread, so no access can be misaligned. LLVM widens those that it can."""
+    """One element for each thread, so no access is misaligned. LLVM merges adjacent accesses."""
     return plgpu.Layout.WG_STRIDED(shape, vec_size=1)
 
 
@@ -65,7 +65,7 @@ def send(buffer: Any, destination: Any) -> None:
 
 
 def share_among_warps(copy: Callable[..., None], arguments: Sequence[tuple[Any, ...]]) -> None:
-    """Calls `copy(*a)` for each `a`, in one warp each. Otherwise all four step through them all."""
+    """Calls `copy(*a)` for each `a`. Each warp starts a quarter of the copies, side by side."""
 
     def start(warp: jax.Array, first: int, count: int) -> None:
         if count > 1:  # lax.switch does not lower within a warp
@@ -102,7 +102,7 @@ def launch(
 ) -> Sequence[jax.Array]:
     """Runs `body(block, operands, results, operand_buffers, result_buffers, arrived)`.
 
-    `fetches` counts a block's copies in, and `options` go to `kernel.call`.
+    `fetches` counts a thread block's copies in, and `options` go to `kernel.call`.
     """
 
     def run(*refs: Any, inputs: Any, outputs: Any, arrived: Any) -> None:

@@ -13,7 +13,10 @@ _OLDEST_JAX = (0, 11, 2)
 _HOPPER = 9
 _MIN_ELEMENTS = 2**14
 
-# The most shared memory that a block may have, by major compute capability. Older GPUs lack the
+# The last drawback of a kernel that has yet to earn its place as the default.
+NOT_TIMED = "it has not been timed on a GPU"
+
+# The most shared memory that a thread block may have, by major compute capability. Older GPUs lack
 # bulk copies, and compiling for one that Mosaic GPU does not support can abort the process.
 _SHARED_BYTES = {_HOPPER: 227 * 1024, 10: 227 * 1024, 11: 227 * 1024, 12: 99 * 1024}
 
@@ -41,7 +44,7 @@ def refusal(x: jax.ShapeDtypeStruct, target: Target) -> str | None:
 
 
 def shared_memory_refusal(buffer_bytes: int, target: Target) -> str | None:
-    """Why a block's buffers do not fit. Compiling for an absent device does not check that."""
+    """Why a thread block's buffers do not fit. Compiling for an absent device does not check."""
     available = _SHARED_BYTES[_architecture(target)]
     needed = buffer_bytes + 8 * 1024  # Mosaic GPU aligns each buffer to 1 KB, and adds its own
     if needed <= available:
@@ -52,14 +55,20 @@ def shared_memory_refusal(buffer_bytes: int, target: Target) -> str | None:
     )
 
 
-def drawback(x: jax.ShapeDtypeStruct, target: Target) -> str | None:
-    """Why no kernel should be the default for `x`, whatever the operator."""
+def drawback(x: jax.ShapeDtypeStruct, target: Target, *, channels: int, padded: int) -> str | None:
+    """Why no kernel should be the default for `x`, whatever the operator.
+
+    `padded` is the number that the kernel would pad its `channels` to. That copies every operand
+    and result, which moves more bytes than any kernel saves.
+    """
     if target.device_kind is None:
         return "the GPU's architecture is not known here"
     if _architecture(target) != _HOPPER:
         return f"it is the default only on Hopper GPUs, and this is {target.device_kind}"
     if x.size < _MIN_ELEMENTS:
         return f"x has fewer than {_MIN_ELEMENTS} elements"
+    if padded != channels:
+        return f"it would pad {channels} channels to {padded}, in a copy"
     return None
 
 

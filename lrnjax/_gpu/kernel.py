@@ -33,13 +33,13 @@ def call(
     transcendentals: int = 0,
     reduction_bytes: int = 0,
     interpret: Any,
-    **mesh: Any,
 ) -> list[jax.Array]:
-    """Runs `body(block, operand_refs, result_refs, **scratch_refs)` in each block of 128 threads.
+    """Runs `body(block, operand_refs, result_refs, **scratch_refs)` in each thread block.
 
-    Pallas adds no barriers, so `body` must order its own accesses to shared memory. `flops` and
-    `transcendentals` are for the whole call, and go to XLA's cost analysis. `reduction_bytes` is
-    the shared memory for sums across warps, and `mesh` goes to `plgpu.kernel`.
+    There are `blocks` of them, and `block` is the index of one. Pallas adds no barriers, so `body`
+    must order its own accesses to shared memory. `flops` and `transcendentals` are for the whole
+    call, and go to XLA's cost analysis. `reduction_bytes` is the shared memory for sums across
+    warps.
     """
 
     def kernel(*refs: Any, **scratch_refs: Any) -> None:
@@ -49,6 +49,7 @@ def call(
     arrays: list[Any] = [*operands, *results]
     moved = sum(math.prod(v.shape) * v.dtype.itemsize for v in arrays)
     cost = pl.CostEstimate(flops=flops, transcendentals=transcendentals, bytes_accessed=moved)
+    with_cost: dict[str, Any] = {"cost_estimate": cost} if _TAKES_COST else {}
     run = plgpu.kernel(
         kernel,
         out_type=tuple(like(operands[0], v.shape, v.dtype) for v in results),
@@ -64,7 +65,7 @@ def call(
             reduction_scratch_bytes=reduction_bytes,
         ),
         interpret=interpret,
-        **(mesh | {"cost_estimate": cost} if _TAKES_COST else mesh),
+        **with_cost,
     )
     return _own_buffers(run(*_own_buffers(operands)))
 

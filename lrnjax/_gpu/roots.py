@@ -6,7 +6,6 @@ subnormal argument as 0, and are otherwise the same.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,14 +13,14 @@ from jax import lax
 from jax.experimental.mosaic.gpu.utils import inline_ptx
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-Root = Callable[[jax.Array], jax.Array]
+from lrnjax._gpu.types import Root, Roots
 
 
-def for_layout(layout: Any, interpret: Any) -> tuple[Root, Root]:
-    """`(rsqrt, sqrt)` for float32 values in `layout`. The interpreter cannot run PTX."""
+def for_layout(layout: Any, interpret: Any) -> Roots:
+    """For float32 values in `layout`. The interpreter cannot run PTX."""
     if interpret:
-        return lax.rsqrt, lax.sqrt
-    return _instruction("rsqrt", layout), _instruction("sqrt", layout)
+        return Roots(lax.rsqrt, lax.sqrt)
+    return Roots(_instruction("rsqrt", layout), _instruction("sqrt", layout))
 
 
 def _instruction(name: str, layout: Any) -> Root:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-LANES = 128  # threads in a block
+LANES = 128  # threads in a thread block
 WARPS = 4
 GROUP = 8  # channels come in multiples of this, which is a multiple of 16 bytes in every dtype
 

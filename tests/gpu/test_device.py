@@ -14,13 +14,7 @@ from tests import oracle
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 both_layouts = pytest.mark.parametrize("last", [True, False], ids=["last", "first"])
-
-
-@pytest.fixture(autouse=True)
-def needs_gpu():
-    major = str(getattr(jax.devices()[0], "compute_capability", "")).partition(".")[0]
-    if major not in ("9", "10", "11", "12") or jax.__version_info__ < (0, 11, 2):
-        pytest.skip("needs a Hopper or Blackwell GPU, and jax 0.11.2")
+pytestmark = pytest.mark.usefixtures("needs_gpu")
 
 
 def both_ways(f, x, g, **kwargs):

@@ -1,8 +1,8 @@
-"""When the GPU kernels are picked and refused, and that they lower on a host with no GPU."""
+"""When the GPU kernels are picked, passed over and refused."""
 
+import dataclasses
 import re
-import subprocess
-import sys
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,15 @@ import numpy as np
 import pytest
 
 import lrnjax
+from benchmarks.layers import POOL_LAYERS
 from lrnjax._core.dispatch import Request, choose
 from lrnjax._core.op import Target
+from lrnjax._gpu import devices
 from lrnjax._ops.l2.op import L2
-from lrnjax._ops.lrn.op import LRN, Window
+from lrnjax._ops.lrn.op import LRN, Padding, Window
+from tests.gpu.calls import B200, H100, RTX_5090, describe, needs_mosaic
+from tests.support import run_python
 
-needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
-
-H100 = Target("cuda", "NVIDIA H100 80GB HBM3")
-B200 = Target("cuda", "NVIDIA B200")
-RTX_5090 = Target("cuda", "NVIDIA GeForce RTX 5090", compute_capability=(12, 0))
 WINDOW = Window(-1, 2, 2)
 
 
@@ -27,10 +26,23 @@ def lrn(*windows, a=1e-4):
     return LRN(windows or (WINDOW,), a, 0.75, 1.0)
 
 
+def pool(shape=(32, 27, 27, 96), **kwargs):
+    x = jax.ShapeDtypeStruct(shape, "float32")
+    return {"op": describe(lrnjax.local_response_norm_pool, x, **kwargs), "shape": shape}
+
+
 def pick(name=None, *, op=None, shape=(32, 27, 27, 96), dtype="float32", target=H100):
     return choose(
         op or lrn(), jax.ShapeDtypeStruct(shape, dtype), target, Request(name, required=True)
     )
+
+
+def assert_refused(reason, **call):
+    choice = pick(**call)
+    assert choice.name == "xla"
+    assert re.search(reason, choice.reason)
+    with pytest.raises(ValueError, match=reason):
+        pick("pallas", **call)
 
 
 @pytest.fixture
@@ -59,6 +71,7 @@ def test_compute_capability_decides_where_the_device_gives_it(new_jax):
         ({"target": Target("cuda", "H100", compute_capability=(8, 9))}, "Hopper or Blackwell"),
         ({"dtype": "float64"}, "x is float64"),
         ({"dtype": "float8_e4m3fn"}, "x is float8"),
+        ({"op": L2((), 1e-12)}, "at least one axis"),
         ({"op": L2((-3, -1), 1e-12)}, r"adjacent axes, and these are \(1, 3\)"),
         ({"op": L2((-3, -2, -1), 1e-12)}, "at most 8192 elements, and this has 69984"),
         ({"op": L2((-1,), 1e-12), "shape": (2**24, 128)}, "32 bits"),
@@ -72,10 +85,46 @@ def test_compute_capability_decides_where_the_device_gives_it(new_jax):
     ],
 )
 def test_where_it_cannot_run_none_takes_xla_and_naming_it_raises(new_jax, call, reason):
-    choice = pick(**call)
-    assert choice.name == "xla" and re.search(reason, choice.reason)
-    with pytest.raises(ValueError, match=reason):
-        pick("pallas", **call)
+    assert_refused(reason, **call)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "target", "reason"),
+    [
+        ({"axis": 1}, H100, "channels on the last axis"),
+        ({"window_shape": (3,), "strides": 2}, H100, "this call over 1"),
+        ({"window_shape": (3, 5)}, H100, "at most 4, and one is 5"),
+        ({"size": 17}, H100, "at most 16, and this is 17"),
+        ({"beta": jnp.float32(0.75)}, H100, "not JAX arrays"),
+        ({"shape": (8, 5, 5, 2561)}, H100, "at most 2560 channels"),
+        ({"shape": (8000, 55, 55, 96)}, H100, "32 bits"),
+        ({}, dataclasses.replace(H100, mapped=True), "vmap"),
+        ({"strides": 4}, RTX_5090, "has 99 KB"),
+    ],
+)
+def test_what_the_fused_lrn_pool_refuses(new_jax, kwargs, target, reason):
+    assert_refused(reason, **pool(**kwargs), target=target)
+
+
+@pytest.mark.parametrize("padding", typing.get_args(Padding))
+def test_weighted_windows_are_refused_with_every_padding(new_jax, padding):
+    x = jax.ShapeDtypeStruct((32, 27, 27, 96), "float32")
+    op = describe(lrnjax.divisive_norm, x, weights=np.ones(5), padding=padding)
+    assert_refused("no weighted windows", op=op)
+
+
+def test_every_real_fused_lrn_pool_fits_the_smallest_shared_memory(new_jax):
+    for layer in POOL_LAYERS:
+        call = pool(layer.shape(32, True), **layer.kwargs(True))
+        assert pick("pallas", **call, target=RTX_5090).name == "pallas"
+
+
+def test_random_shapes_and_windows_of_lrn_fit_the_smallest_shared_memory(new_jax):
+    rng = np.random.default_rng(0)
+    for _ in range(80):
+        *shape, size = (int(n ** rng.random()) for n in (200, 300, 2000, 33))
+        op = lrn(Window(-2, size // 2, (size - 1) // 2))
+        assert pick("pallas", op=op, shape=shape, target=RTX_5090).name == "pallas"
 
 
 @pytest.mark.parametrize(
@@ -87,6 +136,7 @@ def test_where_it_cannot_run_none_takes_xla_and_naming_it_raises(new_jax, call, 
         ({"target": RTX_5090}, "only on Hopper"),
         ({"target": RTX_5090, "op": lrn(Window(-3, 15, 16)), "shape": (8, 96, 55, 55)}, "Hopper"),
         ({"target": B200, "op": L2((-1,), 1e-12)}, "only on Hopper"),
+        ({"op": L2((-1,), 1e-12)}, "not been timed"),
         ({"shape": (4, 96)}, "fewer than 16384 elements"),
         ({"shape": (32, 224, 224, 3)}, "pad 3 channels"),
         ({"shape": (256, 256, 36), "op": lrn(Window(-2, 2, 2))}, "fewer than 64"),
@@ -96,6 +146,45 @@ def test_where_it_does_not_pay_it_runs_only_if_named(new_jax, call, reason):
     choice = pick(**call)
     assert choice.name == "xla" and reason in choice.reason
     assert pick("pallas", **call).name == "pallas"
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("function", "kwargs"),
+    [
+        (lrnjax.local_response_norm, {"axis": 1}),
+        (lrnjax.local_response_norm, {}),
+        (lrnjax.l2_normalize, {"axis": 1}),
+        (lrnjax.l2_normalize, {}),
+        (lrnjax.local_response_norm_pool, {}),
+    ],
+)
+def test_a_padded_call_is_not_the_default_even_once_its_kernel_is(monkeypatch, function, kwargs):
+    from lrnjax._gpu import kernel
+
+    def call(_body, operands, results, **_):
+        sizes.extend(v.size for v in operands)
+        return [jnp.zeros(v.shape, v.dtype) for v in results]
+
+    def trace_both_passes(op, x):
+        backend = op.backends()["pallas"]
+        g, residuals = backend.forward(op, x, save=True, target=H100)
+        backend.backward(op, x, residuals, g, wrt=frozenset(), target=H100)
+
+    monkeypatch.setattr(kernel, "call", call)
+    monkeypatch.setattr(devices, "NOT_TIMED", None)
+    shapes = [(32, n, 17, n) for n in (13, 20, 96, 112, 1000)]
+    shapes.append((1, 3, 1027, 16))  # one row of results, if it is pooled
+    defaults = set()
+    for shape in shapes:
+        x, sizes = jax.ShapeDtypeStruct(shape, "float32"), []
+        op = describe(function, x, **kwargs)
+        jax.eval_shape(trace_both_passes, op, x)
+        padded = not set(sizes) <= {x.size, op.result_types(x)[0].size}
+        name = pick(op=op, shape=shape).name
+        assert name == ("xla" if padded else "pallas"), shape
+        defaults.add(name)
+    assert defaults == {"xla", "pallas"}
 
 
 def test_old_jax_is_refused(monkeypatch):
@@ -111,69 +200,4 @@ def test_choosing_does_not_import_pallas():
         "lrnjax.choose_implementation(jax.ShapeDtypeStruct((999, 96), 'float32'), platform='cuda');"
         "assert 'jax.experimental.pallas' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def lower(f, *args):
-    return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
-
-
-def kernels(text):
-    return len(re.findall(r"custom_call @mosaic_gpu", text))
-
-
-@needs_mosaic
-@pytest.mark.parametrize(("axis", "cache_scale"), [(-1, True), (1, False)])
-def test_lowers_for_cuda_to_one_kernel_each_way(axis, cache_scale):
-    def norm(x):
-        return lrnjax.local_response_norm(
-            x, axis=axis, cache_scale=cache_scale, implementation="pallas"
-        )
-
-    def both(x, g):
-        y, pull = jax.vjp(norm, x)
-        return y, pull(g)
-
-    x = jax.ShapeDtypeStruct((2, 8, 13, 24), jnp.bfloat16)
-    text = lower(both, x, x)
-    assert kernels(text) == 2 and "transpose %" not in text
-
-
-@needs_mosaic
-@pytest.mark.parametrize(
-    ("shape", "axis", "kwargs"),
-    [
-        ((3, 5), 1, {"beta": -1.3, "k": 0.0}),
-        ((3, 5), 0, {"alpha": 0.0}),
-        ((32, 33), 0, {"beta": 0.0}),
-    ],
-)
-def test_every_branch_of_the_maths_lowers(x64, shape, axis, kwargs):
-    def norm(x):
-        options = {"axis": axis, "implementation": "pallas", **kwargs}
-        y, scale = lrnjax.local_response_norm(x, 2, return_scale=True, **options)
-        return lrnjax.local_response_norm_grad(x, y, 2, **options), scale
-
-    assert kernels(lower(norm, jax.ShapeDtypeStruct(shape, jnp.float32))) == 2
-
-
-@needs_mosaic
-def test_lowers_inside_shard_map_and_vmap():
-    mesh = jax.sharding.AbstractMesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
-    norm = jax.vmap(lambda x: lrnjax.local_response_norm(x, implementation="pallas"))
-    f = jax.shard_map(norm, mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch"))
-    text = lower(f, jax.ShapeDtypeStruct((4, 9, 16), jnp.float32))
-    # Each device's 2 x 9 pixels, in runs of 8 channels. tests/h100 checks the compiled program.
-    (call,) = re.findall(r"custom_call @mosaic_gpu.*", text)
-    assert call.rpartition(" : ")[2].startswith("(tensor<36x8xf32>)")
-
-
-@needs_mosaic
-@pytest.mark.parametrize(("axis", "dtype"), [(-1, "float16"), (1, "float32"), ((1, 2), "bfloat16")])
-def test_l2_lowers_for_cuda_to_one_kernel_each_way(x64, axis, dtype):
-    def both(x, g):
-        y, pull = jax.vjp(lambda x: lrnjax.l2_normalize(x, axis=axis, implementation="pallas"), x)
-        return y, pull(g)
-
-    x = jax.ShapeDtypeStruct((2, 8, 13, 25), dtype)
-    assert kernels(lower(both, x, x)) == 2
+    run_python(script)

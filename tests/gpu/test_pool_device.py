@@ -1,4 +1,4 @@
-"""The block's kernels against the oracle, on the GPU itself. Skipped without one that runs them."""
+"""The fused LRN-pool's kernels against the oracle, on the GPU itself. Skipped without one."""
 
 import jax
 import jax.numpy as jnp
@@ -7,18 +7,10 @@ import pytest
 
 import lrnjax
 from benchmarks.layers import POOL_LAYERS
-from lrnjax._core.jax_compat import device_target
-from lrnjax._gpu import devices
 from tests import oracle
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
-
-
-@pytest.fixture(autouse=True)
-def needs_gpu():
-    target = device_target(jax.devices()[0])
-    if reason := devices.refusal(jax.ShapeDtypeStruct((1,), "float32"), target):
-        pytest.skip(reason)
+pytestmark = pytest.mark.usefixtures("needs_gpu")
 
 
 def on_a_grid(shape, dtype, seed=0):
@@ -26,46 +18,33 @@ def on_a_grid(shape, dtype, seed=0):
     return (np.round(oracle.random(shape, seed=seed) * 64) / 64).astype(dtype)
 
 
-def without_near_ties(g, x, bias, kwargs):
-    """`g`, but 0 for a window whose winner depends on how LRN is rounded."""
-    geometry = ("window_shape", "strides", "padding", "ceil_mode")
-    pooling = {name: v for name, v in kwargs.items() if name in geometry}
-    normalizing = {name: v for name, v in kwargs.items() if name not in geometry}
-    v = oracle.lrn_pool(x, bias=bias, window_shape=(1, 1), strides=(1, 1), **normalizing)
-    ramp = 1e-6 * np.arange(v.shape[1] * v.shape[2]).reshape(*v.shape[1:3], 1)
-    # Tilted either way, a window gives the same mean only if the same pixel wins both times.
-    up, down, level = (
-        oracle.lrn_pool(v + tilt * ramp * np.abs(v), 1, alpha=0.0, **pooling) for tilt in (1, -1, 0)
-    )
-    return np.where(np.abs(up + down - 2 * level) > 1e-12, np.zeros_like(g), g)
-
-
 def check(x, *, first=0, **kwargs):
     """Runs on `x[first:]`, which the compiled program slices for itself."""
     kwargs |= {"alpha": 2.0}
     bias = on_a_grid(x.shape[-1:], np.float32, seed=2)
 
-    def block(x, bias):
+    def fused(x, bias):
         return lrnjax.local_response_norm_pool(x, bias=bias, implementation="pallas", **kwargs)
 
     def both_ways(x, bias, g):
-        y, pull = jax.vjp(block, x[first:], bias)
+        y, pull = jax.vjp(fused, x[first:], bias)
         return y, *pull(g)
 
-    g = oracle.random(jax.eval_shape(block, x[first:], bias).shape, x.dtype, seed=1)
+    g = oracle.random(jax.eval_shape(fused, x[first:], bias).shape, x.dtype, seed=1)
     if not kwargs.get("pool_first"):
-        g = without_near_ties(g, x[first:], bias, kwargs)
-        assert (g != 0).mean() > 0.9
+        clear = oracle.has_clear_winner(1e-5, x[first:], bias=bias, **kwargs)
+        assert clear.mean() > 0.5
+        g = np.where(clear, g, np.zeros_like(g))
     expected = oracle.lrn_pool_all(x[first:], g, bias=bias, **kwargs)
     for actual, value in zip(jax.jit(both_ways)(x, bias, g), expected, strict=True):
         oracle.assert_close(actual, value)
-    oracle.assert_close(jax.jit(block)(x[first:], bias), expected[0])  # saves nothing
+    oracle.assert_close(jax.jit(fused)(x[first:], bias), expected[0])  # saves nothing
 
 
 @pytest.mark.parametrize("index", range(len(POOL_LAYERS)))
-def test_real_blocks(index):
-    block = POOL_LAYERS[index]
-    check(on_a_grid(block.shape(2, True), DTYPES[index % 3]), **block.kwargs(True))
+def test_real_layers(index):
+    layer = POOL_LAYERS[index]
+    check(on_a_grid(layer.shape(2, True), DTYPES[index % 3]), **layer.kwargs(True))
 
 
 def test_a_slice_that_starts_off_a_256_byte_boundary():

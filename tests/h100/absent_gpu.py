@@ -3,6 +3,7 @@
 Needs `jax[cuda13]` and `nvidia-cuda-nvdisasm`:  JAX_PLATFORMS=cpu python -m pytest tests/h100
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -18,17 +19,17 @@ import numpy as np
 from jax.experimental import topologies
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from tests.h100 import dumps
+
 MAJOR_CAPABILITY = {"H100": 9, "B200": 10, "GeForce RTX 5090": 12}
 KERNEL_NUMBERS = itertools.count()
 
 
 @dataclasses.dataclass
-class Program:
+class CompiledProgram:
     hlo: str
     temporary_bytes: int
-    ptx: str
-    ptxas: str
-    sass: str
+    kernels: list[dumps.CompiledKernel]
 
     @property
     def steps(self):
@@ -54,37 +55,55 @@ def absent_devices(gpu, count):
     ).devices
 
 
-def numbered_kernels():
-    """Mosaic GPU compiles a kernel once per process, and dumps it only then, so rename each."""
-    make = plgpu.kernel
-
-    def numbered(*args, kernel_name, **kwargs):
-        return make(*args, kernel_name=f"{kernel_name}_{next(KERNEL_NUMBERS)}", **kwargs)
-
-    jax.clear_caches()  # an earlier trace or lowering would bring its old names
-    return mock.patch.object(plgpu, "kernel", numbered)
-
-
 def compile_for(gpu, f, *args, devices=1):
     """With several `devices`, arguments are split along their first axis, over an explicit mesh.
 
     Mosaic GPU keeps the first architecture that it meets, so one process can serve only one `gpu`.
     """
+    jax.clear_caches()  # a kernel that is not traced again would not be dumped again
+    return compile_untraced(gpu, f, *args, devices=devices)
+
+
+def compile_untraced(gpu, f, *args, devices=1):
+    """`compile_for`, but quicker, where no `jit` inside `f` holds a kernel."""
     types = (jax.sharding.AxisType.Explicit if devices > 1 else jax.sharding.AxisType.Auto,)
     mesh = jax.sharding.Mesh(np.array(absent_devices(gpu, devices)), ("device",), types)
     sharding = jax.NamedSharding(mesh, jax.P("device") if devices > 1 else jax.P())
     args = [jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=sharding) for v in args]
-    with tempfile.TemporaryDirectory() as dumps:
-        variables = {f"MOSAIC_GPU_DUMP_{name}": "1" for name in ("PTX", "PTXAS", "SASS")}
-        with (
-            mock.patch.dict(os.environ, variables, MOSAIC_GPU_DUMP_TO=dumps),
-            numbered_kernels(),
-            jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-        ):
-            lowered = jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",))
-            compiled = lowered.compile({"xla_gpu_autotune_level": 0})
-        texts = [
-            "".join(path.read_text() for path in pathlib.Path(dumps).glob(f"*.{suffix}"))
-            for suffix in ("ptx", "ptxas", "sass*")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
+        _numbered_kernels() as traced,
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+    ):
+        lowered = jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",))
+        compiled = lowered.compile({"xla_gpu_autotune_level": 0})
+        kernels = [
+            dumps.read(path, array_types)
+            for name, array_types in traced.items()
+            for path in pathlib.Path(folder).glob(f"{name}_*.ptx")
         ]
-    return Program(compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes, *texts)
+    return CompiledProgram(
+        compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes, kernels
+    )
+
+
+@contextlib.contextmanager
+def _numbered_kernels():
+    """Mosaic GPU compiles a kernel once per process, and dumps it only then, so rename each.
+
+    Yields a dict, which gains each new name with the types of its operands and results.
+    """
+    make, traced = plgpu.kernel, {}
+
+    def numbered(body, *, kernel_name, out_type, **options):
+        name = f"{kernel_name}_{next(KERNEL_NUMBERS)}"
+
+        def call(*operands):
+            traced[name] = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in (*operands, *out_type)]
+            return make(body, kernel_name=name, out_type=out_type, **options)(*operands)
+
+        return call
+
+    with mock.patch.object(plgpu, "kernel", numbered):
+        yield traced

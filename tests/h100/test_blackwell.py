@@ -1,49 +1,38 @@
-"""Every kernel compiles for Blackwell. Each architecture needs a process of its own."""
+"""Each kernel, compiled for Blackwell and emulated. Each architecture needs its own process."""
 
 import concurrent.futures
-import functools
 import multiprocessing
 import re
 
-import jax
+import jax.numpy as jnp
 import pytest
 
-import lrnjax
-from tests.h100.absent_gpu import compile_for
-
-CALLS = [
-    (lrnjax.local_response_norm, (32, 55, 55, 96), -1, "float32"),
-    (lrnjax.local_response_norm, (32, 96, 55, 55), 1, "bfloat16"),
-    (lrnjax.local_response_norm, (32, 256, 13, 13), 1, "float16"),
-    (lrnjax.local_response_norm_pool, (32, 55, 55, 96), -1, "float32"),
-    (lrnjax.l2_normalize, (32, 55, 55, 96), -1, "bfloat16"),
-    (lrnjax.l2_normalize, (32, 96, 55, 55), 1, "float32"),
-]
+from tests import oracle
+from tests.gpu.checks import check_l2, check_lrn, check_pool, random_bias
+from tests.h100.execution import Emulated
+from tests.h100.programs import compile_lrn
 
 
-def both_ways(norm, x, g):
-    y, pull = jax.vjp(norm, x)
-    return y, pull(g)
+def check_every_kernel(gpu, architecture):
+    run = Emulated(gpu)
+    check_lrn(run, oracle.random((169, 96), jnp.float32))
+    check_lrn(run, oracle.random((169, 96), jnp.bfloat16), ["recomputing"], beta=0.6, k=0.0)
+    check_lrn(run, oracle.random((1, 16, 1225), jnp.bfloat16), ["saving", "cached"], axis=1)
+    check_lrn(run, oracle.random((2, 32, 169), jnp.float16), ["saving", "recomputing"], axis=1)
+    check_l2(run, oracle.random((75, 96), jnp.bfloat16))
+    check_l2(run, oracle.random((2, 96, 169), jnp.float32), axis=1)
+    for dtype, pool_first in [(jnp.float32, False), (jnp.float16, True)]:
+        x = oracle.random((1, 7, 35, 96), dtype)
+        check_pool(run, x, bias=random_bias(96), relu=True, pool_first=pool_first)
+    for kernel in run.kernels:
+        assert re.search(r"\.target (\w+)", kernel.ptx)[1] == architecture
+        assert not kernel.spills
+    assert compile_lrn("forward", (32, 55, 55, 96), "float32", gpu).steps == ["fusion"]
 
 
-def compile_all(gpu):
-    """The programs that name `pallas`, and one that names nothing."""
-    named = []
-    for function, shape, axis, dtype in CALLS:
-        norm = functools.partial(function, axis=axis, implementation="pallas")
-        x = jax.ShapeDtypeStruct(shape, dtype)
-        g = jax.eval_shape(norm, x)
-        named.append(compile_for(gpu, functools.partial(both_ways, norm), x, g))
-    x = jax.ShapeDtypeStruct((32, 55, 55, 96), "float32")
-    return named, compile_for(gpu, lrnjax.local_response_norm, x)
-
-
-@pytest.mark.parametrize(("gpu", "target"), [("B200", "sm_100a"), ("GeForce RTX 5090", "sm_120a")])
-def test_named_kernels_compile_and_none_takes_xla(gpu, target):
+@pytest.mark.parametrize(
+    ("gpu", "architecture"), [("B200", "sm_100a"), ("GeForce RTX 5090", "sm_120a")]
+)
+def test_named_kernels_are_right_and_none_takes_xla(gpu, architecture):
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        named, default = process.submit(compile_all, gpu).result()
-    for program in named:
-        assert program.steps == ["mosaic_gpu"] * 2
-        assert re.findall(r"\.target (\w+)", program.ptx) == [target] * 2
-        assert re.findall(r"(\d+) bytes spill stores", program.ptxas) == ["0"] * 2
-    assert default.steps == ["fusion"]
+        process.submit(check_every_kernel, gpu, architecture).result()

@@ -1,9 +1,7 @@
-"""What the compilers make of the kernels for an H100, with no GPU present."""
+"""What the compilers make of a call for an H100: spills, shared memory, slices and shards."""
 
 import functools
-import math
 import re
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,159 +10,63 @@ from jax import lax
 
 import lrnjax
 from benchmarks.layers import LAYERS
-from lrnjax._gpu import blocks, kernel
-from tests.h100 import issue_slots
+from lrnjax._gpu import kernel
+from lrnjax._ops.lrn import pallas
+from tests.gpu.calls import H100, RTX_5090, describe
+from tests.gpu.checks import LRN_PASSES
 from tests.h100.absent_gpu import compile_for
-
-ACROSS = [layer for layer in LAYERS if not layer.within]
-MODES = ("forward", "saving", "cached", "recomputing")
-BATCHES = (1, 32, 33, 256)
-DTYPES = ("float32", "bfloat16", "float16")
-TUPLE_BYTES = 16  # XLA counts the two pointers to a pair of results as a temporary
+from tests.h100.programs import TUPLE_BYTES, compile_lrn, only_kernel
 
 both_layouts = pytest.mark.parametrize("last", [True, False], ids=["last", "first"])
-every_mode = pytest.mark.parametrize("mode", MODES)
-
-
-def name(layer):
-    return f"{layer.channels}x{layer.height}x{layer.width}"
-
-
-def build(mode, shape, dtype, **kwargs):
-    x, scale = (jax.ShapeDtypeStruct(shape, d) for d in (dtype, "float32"))
-    norm = functools.partial(lrnjax.local_response_norm, **kwargs)
-    grad = functools.partial(lrnjax.local_response_norm_grad, **kwargs)
-    f, args = {
-        "forward": (norm, [x]),
-        "saving": (functools.partial(norm, return_scale=True), [x]),
-        "cached": (lambda x, g, scale: grad(x, g, scale=scale), [x, x, scale]),
-        "recomputing": (grad, [x, x]),
-    }[mode]
-    return compile_for("H100", f, *args)
-
-
-def assert_one_kernel(program):
-    assert program.steps == ["mosaic_gpu"]
-    assert program.temporary_bytes <= TUPLE_BYTES
-    assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in program.ptxas
-
-
-def assert_one_lean_kernel(program):
-    assert_one_kernel(program)
-    # Device memory is reached by bulk copies alone, and all fetches start before the one wait.
-    assert not re.search(r"\b(ld|st|atom|red)\.(?!shared|param)", program.ptx)
-    before, after = program.ptx.split("mbarrier.try_wait")
-    fetch, send = "cp.async.bulk.shared", "cp.async.bulk.global"
-    assert fetch in before and fetch not in after
-    # Every thread's results are visible to the copy engine before the first copy out.
-    assert re.search(rf"fence\.proxy\.async.*bar\.sync.*{send}", after, re.DOTALL)
-
-
-@every_mode
-@both_layouts
-@pytest.mark.parametrize("layer", ACROSS, ids=name)
-def test_none_compiles_every_real_layer_to_one_kernel(layer, last, mode):
-    # Over its four kernels, each layer meets every batch size and dtype in each layout.
-    turn = ACROSS.index(layer) + MODES.index(mode)
-    shape = layer.shape(BATCHES[turn % 4], last)
-    program = build(mode, shape, DTYPES[turn % 3], **layer.kwargs(last))
-    assert_one_lean_kernel(program)
-    assert int(re.search(r"Used (\d+) registers", program.ptxas)[1]) <= 128
-    if last:  # narrower accesses to a thread's run would queue on shared memory's banks
-        assert re.search(r"ld\.shared\.(v4\.[bf]32|v2\.b64)", program.ptx)
-        assert not re.search(r"st\.shared\.(?!v4\.[bf]32|v2\.b64)", program.ptx)
 
 
 @both_layouts
 @pytest.mark.parametrize(
-    ("mode", "dtype", "kwargs"),
+    ("name", "dtype", "kwargs"),
     [
         ("saving", "float16", {"size": 16, "beta": -0.3, "k": 0.0}),
         ("recomputing", "float32", {"size": 16, "beta": 0.6, "k": 0.0}),
         ("cached", "bfloat16", {"size": 32}),
         ("recomputing", "float32", {"size": 32, "beta": 0.5}),
-        ("saving", "float32", {"size": 1, "alpha": 0.0, "beta": 1.0}),
     ],
 )
-def test_other_windows_and_powers(last, mode, dtype, kwargs):
-    shape, axis = ((8, 55, 55, 96), -1) if last else ((8, 96, 55, 55), 1)
-    assert_one_lean_kernel(build(mode, shape, dtype, axis=axis, **kwargs))
-
-
-@pytest.mark.parametrize("mode", ["forward", "recomputing"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(
-    ("layer", "last"),
-    # With channels last, only the number of channels matters.
-    [(v, False) for v in ACROSS]
-    + [(v, True) for v in {v.channels: v for v in ACROSS[:6]}.values()],
-)
-def test_every_real_layer_leaves_two_fifths_of_the_issue_slots_free(layer, last, dtype, mode):
-    """The modes without a saved scale move the fewest bytes, and so have the fewest slots."""
-    shape = layer.shape(256, last)
-    with (
-        mock.patch.object(blocks, "compute", wraps=blocks.compute) as compute,
-        mock.patch.object(kernel, "call", wraps=kernel.call) as call,
-    ):
-        program = build(mode, shape, dtype, **layer.kwargs(last))
-    runs, _, _, width = (*compute.call_args.args, 128)[:4]
-    moved = math.prod(shape) * jnp.dtype(dtype).itemsize * (2 if mode == "forward" else 3)
-    counts = {"blocks": call.call_args.kwargs["blocks"], "steps": runs // width}
-    share = issue_slots.share(program.sass, **counts, bytes_moved=moved)
-    print(f"{share:.0%} of the issue slots", layer.name, call.call_args.kwargs["name"], dtype)
-    assert 0.05 < share <= 0.6
+def test_the_widest_windows_do_not_spill(last, name, dtype, kwargs):
+    program = compile_lrn(name, LAYERS[0].shape(8, last), dtype, axis=3 if last else 1, **kwargs)
+    assert only_kernel(program).shared_bytes <= 99 * 1024  # the least that any GPU has
 
 
 def test_a_kernel_that_was_compiled_before_is_dumped_again():
     """Otherwise a test's result would depend on which tests ran before it in its process."""
-    first, second = (build("forward", (8, 27, 27, 64), "float32") for _ in range(2))
-    assert_one_lean_kernel(second)
-    assert issue_slots.instructions(second.sass, 1) == issue_slots.instructions(first.sass, 1)
+    first, second = (only_kernel(compile_lrn("forward", (512, 64), "float32")) for _ in range(2))
+    assert first.ptx.count("\n") == second.ptx.count("\n")
 
 
-def test_the_most_channels_fit_shared_memory():
-    assert_one_lean_kernel(build("cached", (64, 13312), "float32"))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("target", "kilobytes"), [(H100, 227), (RTX_5090, 99)])
+def test_the_most_channels_that_are_not_refused_fit_shared_memory(dtype, target, kilobytes):
+    def refused(channels):
+        x = jax.ShapeDtypeStruct((3, channels), dtype)
+        return pallas.refusal(describe(lrnjax.local_response_norm, x), x, target)
 
-
-@both_layouts
-def test_byte_offsets_past_four_gigabytes_are_64_bit(last):
-    shape, axis = ((7000, 55, 55, 96), -1) if last else ((7000, 96, 55, 55), 1)
-    program = build("forward", shape, "float32", axis=axis)
-    assert_one_lean_kernel(program)
-    assert re.search(r"(mul|mad)\.wide\.[us]32", program.ptx.split("cp.async.bulk")[0])
+    most = next(n for n in range(1024, 2**16, 1024) if refused(n + 1024))
+    program = compile_lrn("cached", (64, most), dtype)
+    assert 0.8 * kilobytes < only_kernel(program).shared_bytes / 1024 <= kilobytes
 
 
 def test_arrays_past_32_bit_indices_are_left_to_xla():
-    assert build("forward", (8000, 55, 55, 96), "bfloat16").steps == ["fusion"]
+    assert compile_lrn("forward", (8000, 55, 55, 96), "bfloat16").steps == ["fusion"]
 
 
-@every_mode
+@pytest.mark.parametrize("name", LRN_PASSES)
 @both_layouts
 @pytest.mark.parametrize(
-    ("layer", "dtype"), [(ACROSS[0], "float32"), (ACROSS[3], "bfloat16"), (ACROSS[-1], "float16")]
+    ("layer", "dtype"), [(LAYERS[0], "float32"), (LAYERS[3], "bfloat16"), (LAYERS[9], "float16")]
 )
-def test_xla_is_one_fusion_each_way(layer, dtype, last, mode):
-    program = build(mode, layer.shape(256, last), dtype, implementation="xla", **layer.kwargs(last))
+def test_xla_is_one_fusion_each_way(layer, dtype, last, name):
+    kwargs = layer.kwargs(last) | {"implementation": "xla"}
+    program = compile_lrn(name, layer.shape(256, last), dtype, **kwargs)
     assert program.steps == ["fusion"]
     assert program.temporary_bytes <= TUPLE_BYTES
-
-
-L2_CASES = [
-    ((256, 55, 55, 96), -1, "bfloat16"),
-    ((33, 197, 768), -1, "float32"),
-    ((1000, 8192), -1, "float16"),
-    ((256, 96, 55, 55), 1, "float32"),
-    ((32, 512, 38, 38), 1, "bfloat16"),
-    ((33, 256, 13, 13), 1, "float16"),
-]
-
-
-@pytest.mark.parametrize(("shape", "axis", "dtype"), L2_CASES)
-def test_l2_is_one_kernel_each_way(shape, axis, dtype):
-    x = jax.ShapeDtypeStruct(shape, dtype)
-    norm = functools.partial(lrnjax.l2_normalize, axis=axis, implementation="pallas")
-    assert_one_kernel(compile_for("H100", functools.partial(norm, return_norm=True), x))
-    assert_one_kernel(compile_for("H100", lambda x, g: jax.vjp(norm, x)[1](g), x, x))
 
 
 def sliding(norm, x):
@@ -193,7 +95,10 @@ def takes_a_slice_in_place(use, function):
     return any(part.split()[0] in fused for part in holders)
 
 
-@pytest.mark.parametrize("function", [lrnjax.local_response_norm, lrnjax.l2_normalize])
+POOL_OF_ONE = functools.partial(lrnjax.local_response_norm_pool, window_shape=(1, 1), strides=1)
+
+
+@pytest.mark.parametrize("function", [lrnjax.local_response_norm, lrnjax.l2_normalize, POOL_OF_ONE])
 @pytest.mark.parametrize("use", SLICED)
 def test_a_kernel_never_gets_a_slice_in_place(use, function):
     assert not takes_a_slice_in_place(use, function)
@@ -214,5 +119,5 @@ def test_each_device_runs_the_kernel_on_its_own_shard():
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Mosaic GPU takes no cost estimate")
 def test_xla_is_told_the_cost():
-    hlo = build("forward", (32, 27, 27, 96), "float32").hlo
+    hlo = compile_lrn("forward", (32, 27, 27, 96), "float32").hlo
     assert re.search(rf"cost_estimate.*?bytes_accessed\S*: {2 * 4 * 32 * 27 * 27 * 96}\b", hlo)

@@ -10,9 +10,9 @@ from benchmarks.cases import BOTH
     ("name", "contender", "least", "most"),
     [
         ("LRN", "pallas", 7, 7.01),
-        ("Block", "pallas", 3.5, 4),
-        ("Block", "xla", 3.5, 7.7),
-        ("Block, pooling first", "pallas", 2.5, 4),
+        ("Fused LRN-pool", "pallas", 3.5, 4),
+        ("Fused LRN-pool", "xla", 3.5, 7.7),
+        ("Fused LRN-pool, pooling first", "pallas", 2.5, 4),
         ("L2", "pallas", 5, 5.2),
         ("L2, channels first", "pallas", 5, 5.2),
         ("L2", "xla", 5, 7.3),

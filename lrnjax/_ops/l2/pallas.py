@@ -22,8 +22,8 @@ _MAX_CHANNELS = _MAX_VALUES * LANES
 
 
 @dataclasses.dataclass(frozen=True)
-class Tile:
-    """A block holds every channel of `pixels` pixels, and `threads` threads share each pixel.
+class L2Tile:
+    """A thread block holds every channel of `pixels` pixels, and `threads` threads share each.
 
     A thread reads `vector` adjacent elements at a time.
     """
@@ -36,6 +36,8 @@ class Tile:
 def refusal(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     if reason := devices.refusal(x, target):
         return reason
+    if not op.axes:
+        return "it needs a norm over at least one axis"
     if op.axes[-1] - op.axes[0] >= len(op.axes):
         return f"it needs adjacent axes, and these are {tuple(a % x.ndim for a in op.axes)}"
     outer, channels, inner = view(x.shape, op.axes)
@@ -47,7 +49,9 @@ def refusal(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
 
 
 def drawback(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
-    return devices.drawback(x, target) or "it has not been timed on hardware"
+    _, channels, _ = view(x.shape, op.axes)
+    padded = round_up(channels, candidates(op, x)[0].threads)
+    return devices.drawback(x, target, channels=channels, padded=padded) or devices.NOT_TIMED
 
 
 def forward(
@@ -56,7 +60,7 @@ def forward(
     *,
     save: bool,
     target: Target,
-    tile: Tile | None = None,
+    tile: L2Tile | None = None,
     interpret: Any = None,
 ) -> tuple[jax.Array, Residuals]:
     y, *norm = _call(op, [x], save, tile, interpret)
@@ -71,23 +75,23 @@ def backward(
     *,
     wrt: frozenset[str],
     target: Target,
-    tile: Tile | None = None,
+    tile: L2Tile | None = None,
     interpret: Any = None,
 ) -> tuple[Gradients, jax.Array]:
     """Computes the norm again from `x`, which it has to read anyway."""
     return {}, _call(op, [x, g], False, tile, interpret)[0]
 
 
-def candidates(op: L2, x: Any) -> list[Tile]:
+def candidates(op: L2, x: Any) -> list[L2Tile]:
     """The tiles that suit a call. The first is the one to use."""
     outer, channels, inner = view(x.shape, op.axes)
     pixels, itemsize = outer if inner == 1 else inner, x.dtype.itemsize
     powers = [2**n for n in range(10)]
 
-    def values(tile: Tile) -> int:
+    def values(tile: L2Tile) -> int:
         return round_up(channels, tile.threads) * tile.pixels // LANES
 
-    def is_valid(tile: Tile) -> bool:
+    def is_valid(tile: L2Tile) -> bool:
         side_by_side = LANES // tile.threads
         if inner == 1:
             aligned = round_up(channels, tile.threads) % (tile.threads * tile.vector) == 0
@@ -96,7 +100,7 @@ def candidates(op: L2, x: Any) -> list[Tile]:
             side_by_side *= tile.vector
         return aligned and side_by_side <= tile.pixels <= pixels and values(tile) <= _MAX_VALUES
 
-    def cost(tile: Tile) -> tuple[int, ...]:
+    def cost(tile: L2Tile) -> tuple[int, ...]:
         contiguous = tile.vector * (tile.threads if inner == 1 else LANES // tile.threads)
         return (
             round_up(channels, tile.threads),  # padding takes a copy
@@ -108,13 +112,13 @@ def candidates(op: L2, x: Any) -> list[Tile]:
         )
 
     vectors = [n for n in powers if n * itemsize <= 16]
-    tiles = itertools.starmap(Tile, itertools.product(powers, powers[:8], vectors))
+    tiles = itertools.starmap(L2Tile, itertools.product(powers, powers[:8], vectors))
     best, *others = sorted(filter(is_valid, tiles), key=cost)
     return [best, *(tile for tile in others[:7] if cost(tile)[0] == cost(best)[0])]
 
 
 def _call(
-    op: L2, operands: Sequence[jax.Array], save: bool, tile: Tile | None, interpret: Any
+    op: L2, operands: Sequence[jax.Array], save: bool, tile: L2Tile | None, interpret: Any
 ) -> Sequence[jax.Array]:
     from lrnjax._ops.l2 import pallas_kernel
 

@@ -1,9 +1,9 @@
 """L2 normalization on Mosaic GPU: one kernel for both layouts, forward and backward.
 
-A block loads every channel of some adjacent pixels straight into registers, sums over the
+A thread block loads every channel of some adjacent pixels straight into registers, sums over the
 channels, and stores the results from there. Where the pixels do not divide into tiles, the last
-block takes a second tile that ends at the last pixel. So no access needs a mask, and each result
-belongs to one block.
+thread block takes a second tile that ends at the last pixel. So no access needs a mask, and each
+result belongs to one thread block.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from lrnjax._gpu import kernel
 from lrnjax._gpu.tiles import LANES
 from lrnjax._ops.l2.op import L2
-from lrnjax._ops.l2.pallas import Tile
+from lrnjax._ops.l2.pallas import L2Tile
 
 _WARP = 32
 _LIMIT = 2.0**40  # squares of values within this factor of 1 can be summed in float32
 
 
 def call(
-    op: L2, operands: Sequence[jax.Array], tile: Tile, *, save: bool, interpret: Any
+    op: L2, operands: Sequence[jax.Array], tile: L2Tile, *, save: bool, interpret: Any
 ) -> Sequence[jax.Array]:
     """Takes `[x]` and gives `[y]`, or with `save` `[y, norm]`. Takes `[x, g]` and gives `[dx]`."""
     x = operands[0]
@@ -84,7 +84,10 @@ def call(
 def _normalize(
     op: L2, values: Sequence[jax.Array], axis: int, cast: Callable[[jax.Array], jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """`y`, or with a cotangent `dx`, and the norm. The steps are those of the `xla` back end."""
+    """`y`, or with a cotangent `dx`, and the norm.
+
+    A pixel whose squares could overflow or underflow is first multiplied by a power of two.
+    """
     x, *cotangent = (v.astype(jnp.float32) for v in values)
 
     def for_each_channel(v: jax.Array) -> jax.Array:
@@ -96,7 +99,10 @@ def _normalize(
         factor = jnp.where(peak < 1 / _LIMIT, np.float32(_LIMIT**2), factor)
         factor = jnp.where(peak > _LIMIT, np.float32(_LIMIT**-2), factor)
         x *= for_each_channel(factor)
-    norm, least = lax.sqrt(jnp.sum(x * x, axis)), np.float32(op.epsilon) * factor
+    # `abs` keeps LLVM from fusing a thread's own square into the sum across threads. Each would
+    # then round that sum differently, and they would race to store their norms.
+    norm = lax.sqrt(jnp.sum(jnp.abs(x * x), axis))
+    least = np.float32(op.epsilon) * factor
     divisor = jnp.maximum(norm, least)
     inverse = 1 / jnp.where(divisor == 0, np.float32(1), divisor)
     y = x * for_each_channel(inverse)
@@ -109,7 +115,7 @@ def _normalize(
 
 
 def _layout(columns: int, vector: int) -> Any:
-    """Lays a block's threads over a matrix in rows of `columns`, each with `vector` elements."""
+    """Lays the threads over a matrix in rows of `columns`, each with `vector` elements."""
     in_warp = min(columns, _WARP)
     tiles = (LANES // columns, columns * vector), (_WARP // in_warp, in_warp * vector), (vector,)
     tiling = plgpu.Tiling(tiles).canonicalize()

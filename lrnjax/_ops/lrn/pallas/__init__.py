@@ -19,10 +19,10 @@ from lrnjax._gpu.tiles import GROUP, round_up, view
 from lrnjax._ops.lrn.op import LRN
 from lrnjax._ops.lrn.pallas import tiles
 from lrnjax._ops.lrn.pallas.maths import Formula, Maths
-from lrnjax._ops.lrn.pallas.tiles import Maps, Pixels, Problem, Strip, Tile
+from lrnjax._ops.lrn.pallas.tiles import LRNTile, Maps, Pixels, Problem, Strip
 
 _MAX_WINDOW = 32  # a thread keeps its run and the halo in registers
-_MIN_INNER = 64  # below this up to half of a block's threads have no pixel
+_MIN_INNER = 64  # below this up to half of the threads have no pixel
 
 
 def refusal(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
@@ -50,10 +50,8 @@ def refusal(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
 
 def drawback(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     _, channels, inner = view(x.shape, op.axes)
-    if reason := devices.drawback(x, target):
+    if reason := devices.drawback(x, target, channels=channels, padded=round_up(channels, GROUP)):
         return reason
-    if channels % GROUP:
-        return f"it would pad {channels} channels to a multiple of {GROUP}, in a copy"
     if 1 < inner < _MIN_INNER:
         return f"the axes after the window's hold fewer than {_MIN_INNER} elements"
     return None
@@ -65,7 +63,7 @@ def forward(
     *,
     save: bool,
     target: Target,
-    tile: Tile | None = None,
+    tile: LRNTile | None = None,
     interpret: Any = None,
 ) -> tuple[jax.Array, Residuals]:
     y, *scale = _call(op, _maths(op).forward(save=save), [x], tile, interpret)
@@ -80,16 +78,11 @@ def backward(
     *,
     wrt: frozenset[str],
     target: Target,
-    tile: Tile | None = None,
+    tile: LRNTile | None = None,
     interpret: Any = None,
 ) -> tuple[Gradients, jax.Array]:
     formula = _maths(op).backward(cached=bool(residuals))
     return {}, _call(op, formula, [x, g, *residuals], tile, interpret)[0]
-
-
-def tiles_to_try(op: LRN, x: jax.ShapeDtypeStruct) -> list[Tile]:
-    """What a benchmark may pass as `tile`."""
-    return tiles.candidates(_problem(op, x, _maths(op).backward(cached=False)))
 
 
 def _maths(op: LRN) -> Maths:
@@ -102,7 +95,7 @@ def _problem(op: LRN, x: Any, formula: Formula) -> Problem:
 
 
 def _call(
-    op: LRN, formula: Formula, operands: Sequence[jax.Array], tile: Tile | None, interpret: Any
+    op: LRN, formula: Formula, operands: Sequence[jax.Array], tile: LRNTile | None, interpret: Any
 ) -> Sequence[jax.Array]:
     from lrnjax._ops.lrn.pallas import channels_last, small_maps, strips
 

@@ -1,8 +1,8 @@
 """The kernel for channels last.
 
-A block takes whole pixels, so its share of each array is one contiguous copy with no halo. In
-shared memory that is a matrix with one run a row. A thread reads its row and the ends of the
-rows beside it, and masks the ends that belong to another pixel.
+A thread block takes whole pixels, so its share of each array is one contiguous copy with no halo.
+In shared memory that is a matrix with one run in each row. A thread reads its row and the ends of
+the rows beside it, and masks the ends that belong to another pixel.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def call(
     lanes = round_up(rows, LANES)
     span = blocks.fetchable(rows, run * operands[0].dtype.itemsize)
     margin = pl.cdiv(max(max(halo.before, halo.after) for halo in formula.halos), run)
-    apply = formula.with_roots(*roots.for_layout(blocks.layout(), interpret))
+    apply = formula.with_roots(roots.for_layout(blocks.layout(), interpret))
 
     def body(
         block: Any, sources: Any, results: Any, inputs: Any, outputs: Any, arrived: Any

@@ -1,7 +1,9 @@
 """The arithmetic of one run of channels, in registers. The kernels only move the data.
 
-A run is a list of float32 vectors: one vector a channel, one lane a thread. A neighbouring
-channel is then a neighbouring list entry, and threads never exchange values.
+A run is some adjacent channels of one pixel, and its halo is the channels on either side that its
+windows reach. Both are lists of float32 vectors, with one vector for each channel and one element
+for each thread. A neighbouring channel is then a neighbouring list entry, so threads never
+exchange values.
 """
 
 from __future__ import annotations
@@ -10,34 +12,26 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lrnjax._gpu.types import Roots
 from lrnjax._ops.lrn.op import Window
 
 Run: TypeAlias = Sequence[jax.Array]
-Root: TypeAlias = Callable[[jax.Array], jax.Array]
 
 _TINY = float(np.finfo(np.float32).tiny)
 _LARGEST = float(np.finfo(np.float32).max)
 _LIFT = 2.0**64
 
 
-class Roots(NamedTuple):
-    rsqrt: Root
-    sqrt: Root
-
-
-_JAX_ROOTS = Roots(lax.rsqrt, lax.sqrt)
-
-
 @dataclasses.dataclass(frozen=True)
 class Halo:
-    """How far beyond its run a formula reads an operand, and what it finds off the axis."""
+    """How far beyond its run a formula reads an operand. Past the axis's ends it reads `fill`."""
 
     before: int
     after: int
@@ -71,9 +65,9 @@ class Formula:
     def result_dtypes(self, dtype: np.dtype[Any]) -> list[np.dtype[Any]]:
         return [dtype, np.dtype(np.float32)] if self.saves_scale else [dtype]
 
-    def with_roots(self, rsqrt: Root, sqrt: Root) -> Callable[..., Sequence[Run]]:
+    def with_roots(self, roots: Roots) -> Callable[..., Sequence[Run]]:
         """`apply`, with a kernel's own square roots."""
-        return functools.partial(self.apply, roots=Roots(rsqrt, sqrt))
+        return functools.partial(self.apply, roots=roots)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +78,7 @@ class Maths:
     k: float
 
     def forward(self, *, save: bool) -> Formula:
-        def apply(x: Run, roots: Roots = _JAX_ROOTS) -> Sequence[Run]:
+        def apply(x: Run, roots: Roots) -> Sequence[Run]:
             scale = self._scale(x)
             y = [
                 self._zero_at_zero_scale(s, self._times_power(v, s, roots.rsqrt(s), roots))
@@ -101,17 +95,18 @@ class Maths:
             halos = (mirrored, mirrored, dataclasses.replace(mirrored, fill=1.0))
             return Formula("lrn_backward", halos, self._gradient, size + 8)
 
-        def apply(x: Run, g: Run, roots: Roots = _JAX_ROOTS) -> Sequence[Run]:
+        def apply(x: Run, g: Run, roots: Roots) -> Sequence[Run]:
             return self._gradient(x[self.window.before :], g, self._scale(x), roots)
 
         return Formula("lrn_backward", (Halo(size - 1, size - 1), mirrored), apply, 2 * size + 10)
 
-    def _gradient(self, x: Run, g: Run, scale: Run, roots: Roots = _JAX_ROOTS) -> Sequence[Run]:
+    def _gradient(self, x: Run, g: Run, scale: Run, roots: Roots) -> Sequence[Run]:
         """`dx_i = direct_i + slope * x_i * sum(direct_j * ratio_j)`, over the mirrored window.
 
         `direct` is `g * scale**-beta`, and `ratio` is `x / scale`. Their product can leave
-        float32's range when `dx` does not. If `k` bounds both from above, a constant lifts it
-        clear of underflow. Otherwise each `ratio_j` meets `x_i` first, which costs more.
+        float32's range when `dx` does not. If `k` bounds both from above, multiply the product
+        by a large constant so that it cannot underflow; that holds for `g` up to about 1e14.
+        Otherwise multiply each ratio by `x_i` first, which costs more.
         """
         slope, size = -2 * self.a * self.beta, self.window.size
         bounded = self.k >= 1e-3 and 0 <= self.beta <= 1 and abs(slope) >= _LIFT * _TINY
@@ -168,7 +163,7 @@ class Maths:
 
 
 def _window_sums(values: Run, size: int) -> Run:
-    """The sum of each `size` adjacent values. Neighbours share partial sums; nothing cancels."""
+    """The sum of each `size` adjacent values. They share partial sums, and never subtract."""
     starts = range(len(values) - size + 1)
     if size == 1:
         return values

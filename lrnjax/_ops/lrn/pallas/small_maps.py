@@ -1,7 +1,7 @@
 """The kernel for channels first, where a whole run of channels fits in shared memory.
 
-A run and its halo are contiguous, so one copy fetches them and one sends the results. A block
-takes one, two or four runs, each in its own row of the buffers, and divides its threads among
+A run and its halo are contiguous, so one copy fetches them and one sends the results. A thread
+block takes one, two or four runs, each in its own row of the buffers, and divides its threads among
 them. A thread takes one pixel and walks down the channels. The last step moves back to end at the
 last pixel, and so computes some pixels again.
 """
@@ -29,7 +29,7 @@ def call(
     x, run, width = operands[0], tile.run, tile.width
     _, channels, inner = x.shape
     rows, length, per_image = LANES // width, run * inner, channels // run
-    apply = formula.with_roots(*roots.for_layout(blocks.layout((rows, width)), interpret))
+    apply = formula.with_roots(roots.for_layout(blocks.layout((rows, width)), interpret))
 
     def margin(halo: Halo) -> int:
         """Where the run begins in its row."""
@@ -82,7 +82,7 @@ def call(
                 blocks.send(buffer.at[row], result.at[pl.ds(origin + row * length, length)])
 
     dtypes = formula.result_dtypes(x.dtype)
-    spare = blocks.fetchable(1, x.dtype.itemsize)  # the first block's copies round up further
+    spare = blocks.fetchable(1, x.dtype.itemsize)  # thread block 0 rounds its copies up further
     return blocks.launch(
         body,
         [v.reshape(x.size) for v in operands],

@@ -1,14 +1,14 @@
 """The kernel for channels first, where maps are large.
 
-A block takes a strip of pixels from one run of channels and its halo: one copy a channel. A
-thread takes one pixel and walks down the channels. Halos should come from L2, where the
-neighbouring block, which runs at about the same time, leaves them.
+A thread block takes a strip of pixels from one run of channels and its halo, with one copy for
+each channel. A thread takes one pixel and walks down the channels. A neighbouring thread block
+fetches the same halo at about the same time, so the L2 cache can serve it.
 
 Copies must be 16-byte aligned, and with 55 x 55 pixels most channels are not. So the arrays are
-taken as flat, with an element's neighbours at multiples of `inner`. A block fetches the aligned
-span around each strip. It owns, and writes, from the first 16-byte boundary in its strip to the
-first in the next strip. That takes up to 7 extra lanes, which after a channel's last strip are
-the first pixels of the next channel. Only what lies outside the image needs a mask.
+taken as flat, with an element's neighbours at multiples of `inner`. A thread block fetches the
+aligned span around each strip. It owns, and writes, from the first 16-byte boundary in its strip
+to the first in the next strip. That takes up to 7 extra threads, which after a channel's last
+strip have the first pixels of the next channel. Only what lies outside the image needs a mask.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def call(
     lanes = round_up(min(width, inner) + max(slack - 1, 0), LANES)
     span = blocks.fetchable(width + 2 * slack, itemsize)  # fetched for each channel
     pitch = lanes + slack  # of the results in shared memory
-    apply = formula.with_roots(*roots.for_layout(blocks.layout(), interpret))
+    apply = formula.with_roots(roots.for_layout(blocks.layout(), interpret))
 
     def at_edge(channel: int) -> bool:
         """Whether this channel of a run can reach outside the image."""
@@ -59,7 +59,7 @@ def call(
             wanted = origin + (channel * inner - skew)
             if not at_edge(channel):
                 return wanted, slot, slot + skew
-            # At the array's ends the copy slides inwards. Lanes that this leaves out are masked.
+            # Move a copy that would leave the array back inside. What it then misses is masked.
             start = jnp.clip(wanted, 0, max(size - span, 0))
             return start, slot, slot + jnp.clip(wanted - start + skew, -lanes, span)
 

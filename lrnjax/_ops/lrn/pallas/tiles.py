@@ -1,4 +1,4 @@
-"""How much of the array one block takes on, and so which kernel runs.
+"""How much of the array one thread block takes on, and so which kernel runs.
 
 In every tile a thread holds one run at a time: `run` adjacent channels of one pixel.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from lrnjax._gpu.tiles import GROUP, LANES, round_up
 from lrnjax._ops.lrn.pallas.maths import Formula
 
-# Three blocks or more then share a multiprocessor, and some load while others compute.
+# Three thread blocks or more then share a multiprocessor, and some load while others compute.
 _PREFERRED_BYTES = 64 * 1024
 
 
@@ -42,7 +42,7 @@ class Strip:
     pixels: int
 
 
-Tile: TypeAlias = Pixels | Maps | Strip
+LRNTile: TypeAlias = Pixels | Maps | Strip
 
 
 class Problem(NamedTuple):
@@ -51,14 +51,14 @@ class Problem(NamedTuple):
     dtype: np.dtype[Any]
 
 
-def candidates(problem: Problem) -> list[Tile]:
+def candidates(problem: Problem) -> list[LRNTile]:
     """The tiles that suit a problem. The first is the one to use."""
     tiles = list(dict.fromkeys(_fastest_first(problem)))
     return sorted(tiles, key=lambda tile: max(buffer_bytes(tile, problem), _PREFERRED_BYTES))
 
 
-def buffer_bytes(tile: Tile, problem: Problem) -> int:
-    """The shared memory that a block's data takes, apart from a few margins."""
+def buffer_bytes(tile: LRNTile, problem: Problem) -> int:
+    """The shared memory that a thread block's data takes, apart from a few margins."""
     formula, (_, channels, inner), dtype = problem
     operands, results = formula.operand_dtypes(dtype), formula.result_dtypes(dtype)
     own = tile.run * sum(t.itemsize for t in (*operands, *results))
@@ -73,7 +73,7 @@ def buffer_bytes(tile: Tile, problem: Problem) -> int:
             return with_halo * min(pixels, round_up(inner + 2 * GROUP, LANES))
 
 
-def _fastest_first(problem: Problem) -> Sequence[Tile]:
+def _fastest_first(problem: Problem) -> Sequence[LRNTile]:
     formula, (outer, channels, inner), dtype = problem
     # A longer run computes less of its halo twice, and a shorter one keeps more threads loading.
     long, short = 2 * GROUP if channels % (2 * GROUP) == 0 else GROUP, GROUP
@@ -88,7 +88,8 @@ def _fastest_first(problem: Problem) -> Sequence[Tile]:
         small = buffer_bytes(tile, problem) <= 2 * _PREFERRED_BYTES
         return tile.width <= inner and reach <= runs * tile.run and divides and small
 
-    widths = sorted((128, 64, 32), key=lambda width: round_up(inner, width))  # fewest idle lanes
+    # Those that leave the fewest threads idle come first.
+    widths = sorted((128, 64, 32), key=lambda width: round_up(inner, width))
     return [
         *filter(suits, (Maps(long, width) for width in widths)),
         *(Strip(long, pixels) for pixels in ((256,) if dtype.itemsize == 4 else (384, 256))),

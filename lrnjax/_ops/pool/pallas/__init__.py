@@ -1,7 +1,8 @@
-"""The block on NVIDIA GPUs, channels last: one Mosaic GPU kernel forward, and one backward.
+"""The fused LRN-pool on NVIDIA GPUs, channels last: one kernel forward, and one backward.
 
 `tiles` divides the work, `march` moves the data, and the two kernels compute, with what they share
-in `threads`. Pallas itself is imported only when a kernel is traced.
+in `threads`. Neither writes the full-size activation or scale. Pallas itself is imported only when
+a kernel is traced.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from lrnjax._gpu.tiles import round_up
 from lrnjax._ops.lrn.pallas.maths import Maths
 from lrnjax._ops.pool.op import Pool
 from lrnjax._ops.pool.pallas import tiles
-from lrnjax._ops.pool.pallas.tiles import Plan, Tile
+from lrnjax._ops.pool.pallas.tiles import Plan, PoolTile
 
 # A kernel's code grows with these, and a thread keeps a window's shared rows in registers.
 _MAX_POOLING = 4
@@ -39,7 +40,7 @@ def refusal(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
             "it needs Python or NumPy numbers for alpha, beta and k, not JAX arrays, traced or not"
         )
     if target.mapped:
-        return "it has no form for a bias, or a bias's gradient, that vmap maps"
+        return "vmap over the bias, or over its gradient, is not supported"
     if (largest := max(max(w.size, w.stride) for w in op.windows)) > _MAX_POOLING:
         return f"it needs window_shape and strides of at most {_MAX_POOLING}, and one is {largest}"
     if op.lrn.taps > _MAX_WINDOW:
@@ -55,7 +56,14 @@ def refusal(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
 
 
 def drawback(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
-    return devices.drawback(x, target) or "its kernels for the block have not been timed on a GPU"
+    channels = x.shape[-1]
+    padded = tiles.padded_channels(channels)
+    if reason := devices.drawback(x, target, channels=channels, padded=padded):
+        return reason
+    for v in (x, op.result_types(x)[0]):
+        if v.size < _row_fetch(v, channels):
+            return "it would pad an array of one row, in a copy"
+    return devices.NOT_TIMED
 
 
 def forward(
@@ -64,7 +72,7 @@ def forward(
     *,
     save: bool,
     target: Target,
-    tile: Tile | None = None,
+    tile: PoolTile | None = None,
     interpret: Any = None,
 ) -> tuple[jax.Array, Residuals]:
     from lrnjax._ops.pool.pallas import forward_kernel
@@ -84,7 +92,7 @@ def backward(
     *,
     wrt: frozenset[str],
     target: Target,
-    tile: Tile | None = None,
+    tile: PoolTile | None = None,
     interpret: Any = None,
 ) -> tuple[Gradients, jax.Array]:
     from lrnjax._ops.pool.pallas import backward_kernel
@@ -101,7 +109,7 @@ def backward(
 
 
 def _fit(plan: Plan, target: Target) -> Plan:
-    """Where shared memory is short, a block fetches only one step ahead."""
+    """Where shared memory is short, a thread block fetches only one step ahead."""
     if devices.shared_memory_refusal(plan.buffer_bytes, target):
         return dataclasses.replace(plan, tile=plan.tile._replace(stages=1))
     return plan
@@ -123,7 +131,12 @@ def _bias(op: Pool, plan: Plan) -> list[jax.Array]:
 
 def _flat(v: jax.Array, plan: Plan) -> jax.Array:
     """With the plan's channels, and no shorter than the fetch of a whole row."""
-    return _pad(_pad(v, plan.channels).ravel(), round_up(v.shape[-2] * plan.channels, 128))
+    return _pad(_pad(v, plan.channels).ravel(), _row_fetch(v, plan.channels))
+
+
+def _row_fetch(v: Any, channels: int) -> int:
+    """The most elements that the fetch of one row of `v` can take."""
+    return round_up(v.shape[-2] * channels, 128)
 
 
 def _shaped(flat: jax.Array, shape: Sequence[int]) -> jax.Array:

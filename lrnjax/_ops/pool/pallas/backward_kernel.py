@@ -1,8 +1,9 @@
-"""The block's backward kernel. A position is one stride of the input, in each direction.
+"""The fused LRN-pool's backward kernel. A position is one stride of the input, along each axis.
 
 A thread reads the windows that start in its row of positions and hold some of its columns. It
 hands each cotangent to the tap that won, finishes its own rows, and keeps the sums for the rows
-below. LRN's gradient comes before that if the pooling came first, and otherwise after it.
+below. LRN's gradient comes before that if the pooling came first, and otherwise after it. Each
+thread also sums its own `dx` for the bias's gradient, and XLA adds those sums up.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from lrnjax._gpu.tiles import LANES
 from lrnjax._ops.lrn.pallas.maths import Formula, Run
 from lrnjax._ops.pool.op import Pool
 from lrnjax._ops.pool.pallas import march
-from lrnjax._ops.pool.pallas.march import Block, March, Row
+from lrnjax._ops.pool.pallas.march import March, Region, SharedRow
 from lrnjax._ops.pool.pallas.threads import Thread, full
 from lrnjax._ops.pool.pallas.tiles import Plan
 
@@ -29,7 +30,7 @@ _ZERO = np.float32(0)
 _NO_TAP = np.int32(-1)
 
 
-class Source(NamedTuple):
+class PooledWindow(NamedTuple):
     """One pooling window: its cotangents, its winners, and whether there is such a window."""
 
     cotangents: Run
@@ -53,32 +54,36 @@ def call(
     overlaps, mirrored = pooled.columns.overlaps, formula.halos[1]
 
     def body(index: jax.Array, sources: Any, results: Any, **buffers: Any) -> None:
-        strip = March(Block.at(plan, index), sources[:3], results[:1], interpret, **buffers)
+        strip = March(Region.at(plan, index), sources[:3], results[:1], interpret, **buffers)
         strip.begin()
-        thread = Thread(op, formula, strip.block, sources[3] if bias else None, interpret)
+        thread = Thread(op, formula, strip.region, sources[3] if bias else None, interpret)
         channels = range(thread.run) if op.pool_first else mirrored.around(thread.run)
         zeros = full(len(channels), _ZERO)
 
         def gradient(u: Run, g: Run) -> Run:
-            """Of the normalization and the ReLU."""
+            """The gradient through the normalization and the ReLU."""
             (du,) = thread.apply(thread.masked(u, thread.halo), thread.masked(g, mirrored))
             if not op.relu:
                 return du
             pairs = zip(thread.without_halo(u), du, strict=True)
             return [jnp.where(v == 0, _ZERO, d) for v, d in pairs]
 
-        def source(g: Row, winner: Row, normalized: Row, pixel: int) -> Source:
+        def read_window(
+            g: SharedRow, winner: SharedRow, normalized: SharedRow, pixel: int
+        ) -> PooledWindow:
             cotangents: Run = g.read(pixel, mirrored.around(thread.run))
             if op.pool_first:
                 cotangents = gradient(normalized.read(pixel, thread.channels), cotangents)
             real = thread.inside(pooled, pixel) & g.present
-            return Source(cotangents, winner.read(pixel, channels), real)
+            return PooledWindow(cotangents, winner.read(pixel, channels), real)
 
         def compute(_step: jax.Array, inputs: Any, outputs: Any, carry: Any) -> Any:
             (g,), (winner,), normalized = inputs
             above, total = carry
             # From the thread's own window leftwards.
-            windows = [source(g, winner, normalized[0], overlaps - n) for n in range(overlaps + 1)]
+            windows = [
+                read_window(g, winner, normalized[0], overlaps - n) for n in range(overlaps + 1)
+            ]
 
             def gathered(i: int, j: int) -> Run:
                 """The cotangent of the pixel at row `i` and column `j` from the position."""
@@ -88,7 +93,7 @@ def call(
                         sums = _add_winners(sums, windows[n], i * horizontal.size + column)
                 return sums or zeros
 
-            def finish(i: int, row: Row, total: Run) -> Run:
+            def finish(i: int, row: SharedRow, total: Run) -> Run:
                 for j in range(horizontal.stride):
                     dx = gathered(i, j)
                     if not op.pool_first:
@@ -125,10 +130,10 @@ def call(
     )
 
 
-def _add_winners(sums: Run | None, source: Source, tap: int) -> Run:
+def _add_winners(sums: Run | None, window: PooledWindow, tap: int) -> Run:
     """Adds the window's cotangent in the channels where `tap` won."""
-    wanted = jnp.where(source.real, np.int32(tap), _NO_TAP)
-    pairs = list(zip(source.winners, source.cotangents, strict=True))
+    wanted = jnp.where(window.real, np.int32(tap), _NO_TAP)
+    pairs = list(zip(window.winners, window.cotangents, strict=True))
     if sums is None:
         return [jnp.where(winner == wanted, g, _ZERO) for winner, g in pairs]
     return [jnp.where(w == wanted, s + g, s) for (w, g), s in zip(pairs, sums, strict=True)]

@@ -1,8 +1,9 @@
-"""The block's forward kernel. A position is a pooling window.
+"""The fused LRN-pool's forward kernel. A position is a pooling window.
 
 A thread takes the maximum along each new row of its window, and keeps those that the window below
 shares. Unless the pooling comes first, it normalizes each pixel as it reads it: columns that two
-windows share are normalized twice, and so nothing passes between threads.
+windows share are normalized twice, and so nothing passes between threads. For the backward pass it
+saves one byte for each result: the tap that won.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from lrnjax._gpu import kernel
 from lrnjax._ops.lrn.pallas.maths import Formula, Run
 from lrnjax._ops.pool.op import Pool
 from lrnjax._ops.pool.pallas import march
-from lrnjax._ops.pool.pallas.march import Block, March, Row
+from lrnjax._ops.pool.pallas.march import March, Region, SharedRow
 from lrnjax._ops.pool.pallas.threads import Thread, full
 from lrnjax._ops.pool.pallas.tiles import Plan
 
@@ -49,9 +50,9 @@ def call(
     saving = len(plan.results) > 1
 
     def body(index: jax.Array, sources: Any, results: Any, **buffers: Any) -> None:
-        strip = March(Block.at(plan, index), sources[:1], results, interpret, **buffers)
+        strip = March(Region.at(plan, index), sources[:1], results, interpret, **buffers)
         strip.begin()
-        thread = Thread(op, formula, strip.block, sources[1] if bias else None, interpret)
+        thread = Thread(op, formula, strip.region, sources[1] if bias else None, interpret)
         count = len(thread.channels) if op.pool_first else thread.run
         taps = thread.run if saving else 0
         # Padding is -inf, and counts as the window's first real tap. So it never wins.
@@ -61,7 +62,7 @@ def call(
         def normalized(u: Run) -> Run:
             return thread.apply(thread.masked(u, thread.halo))[0]
 
-        def candidate(row: Row, j: int) -> Best:
+        def candidate(row: SharedRow, j: int) -> Best:
             values = thread.activation(row, j)
             values = values if op.pool_first else normalized(values)
             if j < columns.before or columns.start(plan.grid[1] - 1) + j >= columns.length:
@@ -75,7 +76,7 @@ def call(
             offset = thread.halo.before if op.pool_first else 0
             return functools.reduce(functools.partial(_first_maximum, offset=offset), candidates)
 
-        def along(row: Row) -> Best:
+        def along(row: SharedRow) -> Best:
             return best_of([candidate(row, j) for j in range(columns.size)])
 
         def compute(step: jax.Array, operands: Any, outputs: Any, shared: list[Best]) -> list[Best]:

@@ -1,4 +1,6 @@
-"""How the block's kernels move data. A block marches down its strip, and at each step:
+"""How the fused LRN-pool's kernels move data.
+
+A thread block marches down a strip of columns of one image, and at each step:
 
 1. waits for the rows that it fetched some steps ago, and for its last results to have left;
 2. computes from those rows into the result buffers, keeping what later steps need in registers;
@@ -28,8 +30,8 @@ from lrnjax._ops.pool.pallas.tiles import Image, Plan, Span
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
-    """Where one block is. Its steps are the grid's rows from `top`, up to `end`."""
+class Region:
+    """One thread block's part of the grid. Its steps are the rows from `top`, up to `end`."""
 
     plan: Plan
     image: jax.Array
@@ -38,14 +40,14 @@ class Block:
     end: jax.Array
 
     @classmethod
-    def at(cls, plan: Plan, index: jax.Array) -> Block:
+    def at(cls, plan: Plan, index: jax.Array) -> Region:
         rest, strip = lax.div(index, np.int32(plan.strips)), lax.rem(index, np.int32(plan.strips))
         image, band = lax.div(rest, np.int32(plan.bands)), lax.rem(rest, np.int32(plan.bands))
         top = band * plan.tile.steps
         return cls(plan, image, strip, top, jnp.minimum(top + plan.tile.steps, plan.grid[0]))
 
     def rows(self, image: Image, step: jax.Array) -> Iterator[tuple[jax.Array, jax.Array]]:
-        """The index of each row that `step` is the first to reach, and whether the block has it."""
+        """The index of each row that is new at `step`, and whether this thread block needs it."""
         rows = image.rows
         for i in range(rows.size - rows.fresh, rows.size):
             row = rows.start(step) + i
@@ -55,7 +57,7 @@ class Block:
         return (self.strip >= span.strips.start) & (self.strip < span.strips.stop)
 
     def start(self, image: Image, row: jax.Array, span: Span) -> jax.Array:
-        """Where the block's part of `row` starts in the flat array."""
+        """Where this thread block's part of `row` starts in the flat array."""
         column = image.columns.start(self.strip * self.plan.width) + span.skip
         pixel = (self.image * image.rows.length + row) * image.columns.length + column
         return pixel * self.plan.channels
@@ -70,7 +72,7 @@ class Block:
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class SharedRow:
     """One row in shared memory. A thread sees the pixels that its position reaches.
 
     The interpreter cannot reshape a reference, so there the whole row is loaded and reshaped.
@@ -80,7 +82,7 @@ class Row:
     image: Image
     buffer: Any
     start: Any
-    present: jax.Array  # or it holds nothing
+    present: jax.Array  # false if the row is outside the image, or not this thread block's
     interpret: Any
 
     def read(self, pixel: int, channels: range) -> list[jax.Array]:
@@ -132,9 +134,9 @@ def scratch(plan: Plan) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class March:
-    """One block's arrays in device memory, and their buffers."""
+    """One thread block's arrays in device memory, and their buffers."""
 
-    block: Block
+    region: Region
     sources: Sequence[Any]
     results: Sequence[Any]
     interpret: Any
@@ -144,17 +146,17 @@ class March:
 
     @property
     def first(self) -> jax.Array:
-        """The first step. Those before the block's `top` only gather what it overlaps."""
-        return self.block.top - max(v.rows.overlaps for v in self.block.plan.operands)
+        """The first step. Steps before `top` only read the rows that its windows share."""
+        return self.region.top - max(v.rows.overlaps for v in self.region.plan.operands)
 
     def begin(self) -> None:
         """Starts the first fetches."""
-        end = jnp.minimum(self.first + self.block.plan.tile.stages, self.block.end)
+        end = jnp.minimum(self.first + self.region.plan.tile.stages, self.region.end)
         lax.fori_loop(self.first, end, lambda step, _: self.fetch(step), None)
 
     def run(self, compute: Callable[..., Any], carry: Any) -> Any:
         """Repeats `carry = compute(step, operand_rows, result_rows, carry)`."""
-        plan = self.block.plan
+        plan = self.region.plan
 
         def advance(step: jax.Array, carry: Any) -> Any:
             stage = self._stage(step)
@@ -165,12 +167,12 @@ class March:
             carry = compute(step, operands, results, carry)
             blocks.synchronize()
             later = step + plan.tile.stages
-            pl.when(later < self.block.end)(lambda: self.fetch(later))
+            pl.when(later < self.region.end)(lambda: self.fetch(later))
             self.send(step)
             plgpu.commit_smem_to_gmem_group()
             return carry
 
-        carry = lax.fori_loop(self.first, self.block.end, advance, carry)
+        carry = lax.fori_loop(self.first, self.region.end, advance, carry)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # shared memory must outlive the copies
         return carry
 
@@ -183,14 +185,14 @@ class March:
             source, buffer = source.at[pl.ds(start, size)], buffer.at[pl.ds(offset, size)]
             blocks.fetch(source, buffer, arrived, may_overrun=True)
 
-        arrays = self.block.plan.operands, self.sources, self.inputs
+        arrays = self.region.plan.operands, self.sources, self.inputs
         self._copies(*arrays, step, stage, copy, lambda: plgpu.barrier_arrive(arrived))
 
     def send(self, step: jax.Array) -> None:
         def copy(result: Any, start: Any, buffer: Any, offset: Any, size: int) -> None:
             blocks.send(buffer.at[pl.ds(offset, size)], result.at[pl.ds(start, size)])
 
-        arrays = self.block.plan.results, self.results, self.outputs
+        arrays = self.region.plan.results, self.results, self.outputs
         self._copies(*arrays, step, 0, copy, lambda: None)
 
     def _copies(
@@ -203,35 +205,37 @@ class March:
         copy: Callable[..., None],
         skip: Callable[[], None],
     ) -> None:
-        """Calls `copy` for each row of the step that the block has, and `skip` for the others."""
-        block, plan = self.block, self.block.plan
+        """Calls `copy` for each row of the step that is present, and `skip` for the others."""
+        region, plan = self.region, self.region.plan
         for image, array, buffer in zip(images, arrays, buffers, strict=True):
-            for i, (row, present) in enumerate(block.rows(image, step)):
+            for i, (row, present) in enumerate(region.rows(image, step)):
                 absent: Any = True
                 for span in plan.spans(image):
                     if span.pixels:
                         offset = self._offset(image, stage, i) + span.skip * plan.channels
-                        where = array, block.start(image, row, span), buffer, offset
-                        here = present & block.holds(span)
+                        where = array, region.start(image, row, span), buffer, offset
+                        here = present & region.holds(span)
                         pl.when(here)(functools.partial(copy, *where, span.pixels * plan.channels))
                         absent &= ~here
                 pl.when(absent)(skip)
 
     def _rows(
         self, images: Sequence[Image], buffers: Sequence[Any], step: jax.Array, stage: Any
-    ) -> list[list[Row]]:
-        block = self.block
+    ) -> list[list[SharedRow]]:
+        region = self.region
         return [
             [
-                Row(block.plan, v, buffer, self._offset(v, stage, i), present, self.interpret)
-                for i, (_, present) in enumerate(block.rows(v, step))
+                SharedRow(
+                    region.plan, v, buffer, self._offset(v, stage, i), present, self.interpret
+                )
+                for i, (_, present) in enumerate(region.rows(v, step))
             ]
             for v, buffer in zip(images, buffers, strict=True)
         ]
 
     def _stage(self, step: jax.Array) -> jax.Array:
-        return lax.rem(step - self.first, np.int32(self.block.plan.tile.stages))
+        return lax.rem(step - self.first, np.int32(self.region.plan.tile.stages))
 
     def _offset(self, image: Image, stage: Any, row: int) -> Any:
-        plan = self.block.plan
+        plan = self.region.plan
         return (stage * image.rows.fresh + row) * plan.row_size(image) + plan.margin(image)

@@ -1,4 +1,7 @@
-"""What a thread does alike in the block's two kernels. Its values are runs, as in LRN's `maths`."""
+"""What a thread does alike in both of the fused LRN-pool's kernels.
+
+Its values are runs of channels, as in LRN's `maths`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from lrnjax._gpu import blocks, kernel, roots
 from lrnjax._gpu.tiles import LANES
 from lrnjax._ops.lrn.pallas.maths import Formula, Halo, Run
 from lrnjax._ops.pool.op import Pool
-from lrnjax._ops.pool.pallas.march import Block, Row
+from lrnjax._ops.pool.pallas.march import Region, SharedRow
 from lrnjax._ops.pool.pallas.tiles import Image
 
 
@@ -22,16 +25,16 @@ class Thread:
     """A thread has the same channels at every step, so it keeps their bias in registers."""
 
     def __init__(
-        self, op: Pool, formula: Formula, block: Block, bias: Any | None, interpret: Any
+        self, op: Pool, formula: Formula, region: Region, bias: Any | None, interpret: Any
     ) -> None:
-        self.plan, self.run, self.relu = block.plan, block.plan.tile.run, op.relu
-        self.position, self.place = block.position(), block.place()
+        self.plan, self.run, self.relu = region.plan, region.plan.tile.run, op.relu
+        self.position, self.place = region.position(), region.place()
         self.halo = formula.halos[0]
         self.channels = self.halo.around(self.run)
-        self.apply = formula.with_roots(*roots.for_layout(blocks.layout(), interpret))
+        self.apply = formula.with_roots(roots.for_layout(blocks.layout(), interpret))
         self.bias = None if bias is None else self._gather(bias, interpret)
 
-    def activation(self, row: Row, pixel: int) -> Run:
+    def activation(self, row: SharedRow, pixel: int) -> Run:
         """`relu(x + bias)` on the run and its halo, which is not masked yet."""
         u = row.read(pixel, self.channels)
         if self.bias is not None:

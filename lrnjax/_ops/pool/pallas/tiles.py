@@ -1,8 +1,8 @@
-"""How the block's kernels divide an image among blocks and threads. It imports no Pallas.
+"""How the fused LRN-pool's kernels divide an image among threads. It imports no Pallas.
 
 A kernel works through a grid of positions: pooling windows going forward, and strides of the
-input going backward. A block takes a strip of that grid, one row of it a step. A thread takes one
-column of the strip, and one run of adjacent channels.
+input going backward. A thread block takes a strip of that grid, and one row of it at each step. A
+thread takes one column of the strip, and one run of adjacent channels.
 """
 
 from __future__ import annotations
@@ -19,19 +19,19 @@ from lrnjax._ops.pool.op import Pool
 
 ALIGNMENT = 16  # elements that make a multiple of 16 bytes in every dtype, a winner's included
 _RUNS = (8, 12, 16, 20, 4)  # best first
-MAX_CHANNELS = LANES * max(_RUNS)  # a block holds at least one whole pixel
-_BLOCKS = 2048  # enough for a few rounds on every multiprocessor
-_FEWEST_STEPS = 4  # fewer would spend too much on the rows that two blocks share
+MAX_CHANNELS = LANES * max(_RUNS)  # a thread block holds at least one whole pixel
+_BLOCKS = 2048  # thread blocks: enough for a few rounds on every multiprocessor
+_FEWEST_STEPS = 4  # fewer would spend too much on the rows that two thread blocks share
 
 
-class Tile(NamedTuple):
+class PoolTile(NamedTuple):
     run: int  # channels for each thread
-    steps: int  # rows of positions for each block
+    steps: int  # rows of positions for each thread block
     stages: int  # steps whose operands are in shared memory, or on their way
 
 
 class Span(NamedTuple):
-    """What `strips` hold of an array's row: its `pixels`, after `skip` of padding."""
+    """In each of these `strips`, a row has `skip` pixels of padding, then `pixels` real ones."""
 
     strips: range
     skip: int
@@ -49,7 +49,7 @@ class Reach:
 
     @property
     def fresh(self) -> int:
-        """How many of those the position before it did not reach."""
+        """New indices per step."""
         return min(self.size, self.stride)
 
     @property
@@ -80,16 +80,16 @@ class Plan:
     batch: int
     grid: tuple[int, int]
     channels: int
-    tile: Tile
+    tile: PoolTile
 
     @property
     def runs(self) -> int:
-        """In a pixel."""
+        """The number of runs in a pixel."""
         return self.channels // self.tile.run
 
     @property
     def width(self) -> int:
-        """Of a strip, in positions."""
+        """The number of positions across a strip."""
         return LANES // self.runs
 
     @property
@@ -98,7 +98,7 @@ class Plan:
 
     @property
     def bands(self) -> int:
-        """The blocks that share one strip of one image."""
+        """The number of thread blocks that share one strip of one image."""
         return -(-self.grid[0] // self.tile.steps)
 
     @property
@@ -114,11 +114,11 @@ class Plan:
         return self.batch * image.rows.length * image.columns.length * self.channels
 
     def margin(self, image: Image) -> int:
-        """What lies before a row in shared memory, for the first thread's halo to read."""
+        """The elements before a row in shared memory, for the first thread's halo to read."""
         return round_up(round_up(image.halo, self.tile.run), ALIGNMENT)
 
     def row_size(self, image: Image) -> int:
-        """Of a row in shared memory, with room for its fetch to be rounded up to 128 bytes."""
+        """A row's elements in shared memory, with room to round its fetch up to 128 bytes."""
         pixels = self.width * image.columns.stride + image.columns.size - 1
         return pixels * self.channels + 2 * self.margin(image) + 128 // image.dtype.itemsize
 
@@ -150,7 +150,7 @@ def runs_for(channels: int) -> list[int]:
     return [run for run in _RUNS if channels % run == 0 and LANES % (channels // run) == 0]
 
 
-def forward_plan(op: Pool, x: Any, *, save: bool, tile: Tile | None = None) -> Plan:
+def forward_plan(op: Pool, x: Any, *, save: bool, tile: PoolTile | None = None) -> Plan:
     rows, columns = (Reach(x.shape[w.axis], w.size, w.stride, w.before) for w in op.windows)
     types = op.result_types(x)[: None if save else 1]
     height, width = types[0].shape[-3:-1]
@@ -159,7 +159,7 @@ def forward_plan(op: Pool, x: Any, *, save: bool, tile: Tile | None = None) -> P
     return _plan([source], results, x, (height, width), tile)
 
 
-def backward_plan(op: Pool, x: Any, *, tile: Tile | None = None) -> Plan:
+def backward_plan(op: Pool, x: Any, *, tile: PoolTile | None = None) -> Plan:
     """The operands are the cotangent, the winners, and what was normalized: `x` or `pooled`."""
     strides, windows = [], []
     for w in op.windows:
@@ -179,16 +179,16 @@ def _plan(
     results: Sequence[Image],
     x: Any,
     grid: tuple[int, int],
-    tile: Tile | None,
+    tile: PoolTile | None,
 ) -> Plan:
     batch, channels = int(np.prod(x.shape[:-3])), padded_channels(x.shape[-1])
-    whole = Tile(run=runs_for(channels)[0], steps=grid[0], stages=2)
+    whole = PoolTile(run=runs_for(channels)[0], steps=grid[0], stages=2)
     plan = Plan(tuple(operands), tuple(results), batch, grid, channels, whole)
     return dataclasses.replace(plan, tile=tile or candidates(plan)[0])
 
 
-def candidates(whole: Plan) -> list[Tile]:
-    """The tiles that suit a plan whose blocks take whole strips. The first is the one to use."""
+def candidates(whole: Plan) -> list[PoolTile]:
+    """The tiles to try, given the plan for whole strips. The first is the one to use."""
     height = whole.grid[0]
     bands = max(min(-(-_BLOCKS // whole.blocks), height // _FEWEST_STEPS), 1)
     usual = whole.tile._replace(steps=-(-height // bands))
