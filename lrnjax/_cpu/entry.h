@@ -8,46 +8,32 @@
 #include <string_view>
 #include <type_traits>
 
+#include "buffers.h"
 #include "runner.h"
 
 namespace lrnjax {
 
-using Ints = ffi::Span<const int64_t>;
-
-inline int64_t Size(Input a) { return a.element_count(); }
-
-// An optional array that is absent is passed as an empty one, and its data is null.
-inline const void* Data(Input a) { return Size(a) ? a.untyped_data() : nullptr; }
-inline void* Data(Output a) { return Size(*a) ? a->untyped_data() : nullptr; }
-
-inline Type TypeOf(Input a) {
-  if (a.element_type() == ffi::F16) return Type::kF16;
-  if (a.element_type() == ffi::BF16) return Type::kBF16;
-  return a.element_type() == ffi::F32 ? Type::kF32 : Type::kF64;
-}
-
-ffi::Error UnknownIsa(std::string_view name);
-
 class Entry {
  public:
-  // `function` takes the operands (x first), the results, and the attributes with these names.
+  // `function` takes the operands, the results, and the attributes with these names. The first
+  // operand is x, and is never empty.
   template <class... Parameters, class... Names>
-  Entry(std::string_view name, ffi::Error (*function)(Runner, Parameters...), Names... attributes) {
-    const auto call = [function](ffi::ThreadPool pool, std::string_view, std::string_view isa,
+  Entry(std::string_view name, void (*function)(Runner, Parameters...), Names... attributes) {
+    const auto call = [function](ffi::ThreadPool pool, std::string_view entry, std::string_view isa,
                                  Parameters... parameters) {
-      const Isa found = FindIsa(isa);
-      return found == kNoIsa ? UnknownIsa(isa) : function(Runner(pool, found), parameters...);
+      return Guarded(entry, [&] { function(Runner(pool, isa), parameters...); });
     };
     const char* const names[] = {attributes..., nullptr};
-    auto any = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<std::string_view>("entry");
-    auto binding = Bind<Parameters...>(std::move(any).Attr<std::string_view>("isa"), names);
+    auto common = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<std::string_view>("entry");
+    auto binding = Bind<Parameters...>(std::move(common).Attr<std::string_view>("isa"), names);
     Register(name, binding.To(call));
   }
 
  private:
+  // Adds an operand, a result or an attribute to `binding` for each parameter.
   template <class First, class... Rest, class Binding>
   static auto Bind(Binding&& binding, const char* const* names) {
-    const auto next = [&] {
+    const auto bind_first = [&] {
       if constexpr (std::is_same_v<First, Input>) {
         return std::move(binding).template Arg<ffi::AnyBuffer>();
       } else if constexpr (std::is_same_v<First, Output>) {
@@ -57,9 +43,9 @@ class Entry {
       }
     };
     if constexpr (sizeof...(Rest) == 0) {
-      return next();
+      return bind_first();
     } else {
-      auto longer = next();
+      auto longer = bind_first();
       return Bind<Rest...>(std::move(longer), names);
     }
   }

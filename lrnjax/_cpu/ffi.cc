@@ -22,9 +22,9 @@ std::map<std::string_view, const ffi::Ffi*>& Entries() {
 bool ProcessorHas(Isa isa) {
 #ifdef __x86_64__
   static const bool has_avx2 = [] {
-    unsigned a, b, c = 0, d;
-    __get_cpuid(1, &a, &b, &c, &d);
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (c & bit_F16C);
+    unsigned eax, ebx, ecx = 0, edx;
+    __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
   }();
   static const bool has_avx512 =
       has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
@@ -92,10 +92,6 @@ Isa FindIsa(std::string_view name) {
     if (wanted && kBuilt.find(kNames[isa]) != kBuilt.npos && ProcessorHas(isa)) return isa;
   }
   return kNoIsa;
-}
-
-ffi::Error UnknownIsa(std::string_view name) {
-  return ffi::Error::InvalidArgument("lrnjax: this processor or build lacks " + std::string(name));
 }
 
 void Entry::Register(std::string_view name, std::unique_ptr<ffi::Ffi> handler) {

@@ -1,53 +1,73 @@
 // The first call format, which names no entry. lrnjax does not emit it, but exported programs do.
+// This file translates such a call to today's entries.
 //
 // Operands: constants, x, and for the backward pass g and perhaps the scale or norm.
 // Results: y and perhaps the scale or norm, or dx.
 // `constants` has a row of a, beta and k for each group; or for L2, epsilon and the slope at zero.
 // `axes` holds stride, length, before and after for each window.
 #include "entry.h"
-#include "l2/l2.h"
-#include "lrn/lrn.h"
+#include "l2/ffi.h"
+#include "lrn/ffi.h"
 
 namespace lrnjax {
 namespace {
 
-ffi::Error Normalize(ffi::ThreadPool pool, Input constants, Input x, ffi::RemainingArgs more,
-                     Output out, ffi::RemainingRets more_out, Ints axes, bool l2,
-                     std::string_view isa) {
-  if (FindIsa(isa) == kNoIsa) return UnknownIsa(isa);
-  if (Size(x) == 0) return ffi::Error::Success();
-  Runner runner(pool, FindIsa(isa));
+struct Format1Call {
+  Input constants, x;
+  bool backward;
+  Input g;
+  Input statistic;  // the scale or norm: a result forward, and an operand backward
+  Output out;
+  Ints axes;
+};
 
-  const void* g = more.size() > 0 ? more.get<Input>(0)->untyped_data() : nullptr;
-  void* statistic = more.size() > 1 ? more.get<Input>(1)->untyped_data() : nullptr;
-  if (more_out.size() > 0) statistic = Data(*more_out.get<Input>(0));
-  const auto axis = [&](int i) {
-    return Axis{axes[4 * i], axes[4 * i] * axes[4 * i + 1], axes[4 * i + 2], axes[4 * i + 3]};
+void RunL2(Runner runner, const Format1Call& call) {
+  CheckArray("constants", call.constants, StatisticType(call.x), 2);
+  CheckRange("the length of axes", call.axes.size(), 4, 4);
+  const auto constant = [&](int i) {
+    return call.constants.element_type() == ffi::F64 ? call.constants.typed_data<double>()[i]
+                                                     : call.constants.typed_data<float>()[i];
   };
-
-  if (l2) {
-    const auto constant = [&](int i) {
-      return TypeOf(constants) == Type::kF64 ? constants.typed_data<double>()[i]
-                                             : constants.typed_data<float>()[i];
-    };
-    L2Job job{};
-    job.type = TypeOf(x), job.elements = Size(x), job.axis = axis(0);
-    job.epsilon = constant(0), job.slope_at_zero = constant(1);
-    job.x = Data(x), job.g = g, job.norms = statistic, job.out = Data(out);
-    job.threads = runner.Threads(x);
-    return runner.Run(LRNJAX_KERNEL(PlanL2), job);
+  const int64_t stride = call.axes[0];
+  const int64_t length = call.axes[1];
+  if (call.backward) {
+    L2Backward(runner, call.x, call.g, call.statistic, call.out, stride, length, constant(0),
+               constant(1));
+  } else {
+    L2Forward(runner, call.x, call.out, call.statistic, stride, length, constant(0));
   }
-  LrnJob job{};
-  job.type = TypeOf(x), job.groups = constants.dimensions()[0], job.elements = Size(x) / job.groups;
-  job.axis_count = static_cast<int>(axes.size() / 4);
-  for (int i = 0; i < job.axis_count; ++i) job.axes[i] = axis(i);
-  job.constants = Data(constants);
-  job.x = Data(x), job.g = g, job.statistic = statistic, job.out = Data(out);
-  job.threads = runner.Threads(x);
-  return runner.Run(LRNJAX_KERNEL(PlanLrn), job);
 }
 
-XLA_FFI_DEFINE_HANDLER(handler, Normalize,
+void RunLrn(Runner runner, const Format1Call& call) {
+  if (call.backward) {
+    LrnBackward(runner, call.x, call.constants, /*weights=*/Absent(), call.g, call.statistic,
+                call.out, /*grads=*/Absent(), call.axes, /*constant_grads=*/false);
+  } else {
+    LrnForward(runner, call.x, call.constants, /*weights=*/Absent(), call.out, call.statistic,
+               call.axes);
+  }
+}
+
+ffi::Error Translate(ffi::ThreadPool pool, Input constants, Input x, ffi::RemainingArgs operands,
+                     Output out, ffi::RemainingRets results, Ints axes, bool l2,
+                     std::string_view isa) {
+  return Guarded("format 1", [&] {
+    const Runner runner(pool, isa);
+    const bool backward = operands.size() > 0;
+    CheckRange("the number of operands", 2 + operands.size(), 2, 4);
+    CheckRange("the number of results", 1 + results.size(), 1, backward ? 1 : 2);
+    if (Size(x) == 0) return;
+
+    Format1Call call{constants, x, backward, Absent(), Absent(), out, axes};
+    if (backward) call.g = *operands.get<Input>(0);
+    if (operands.size() > 1) call.statistic = *operands.get<Input>(1);
+    if (results.size() > 0) call.statistic = **results.get<Input>(0);
+    if (l2) return RunL2(runner, call);
+    RunLrn(runner, call);
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(handler, Translate,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Arg<Input>()

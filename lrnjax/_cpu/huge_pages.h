@@ -21,8 +21,10 @@ inline void AskForHugePages([[maybe_unused]] void* data, [[maybe_unused]] size_t
     return !setting || std::strcmp(setting, "0") != 0;
   }();
   if (!wanted || bytes < kLeastBytes) return;
-  const uintptr_t page = sysconf(_SC_PAGESIZE), start = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (start + page - 1) & -page, end = (start + bytes) & -page;
+  const uintptr_t page = sysconf(_SC_PAGESIZE);
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = (start + page - 1) & -page;
+  const uintptr_t end = (start + bytes) & -page;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only a hint, so may fail
 #endif
 }

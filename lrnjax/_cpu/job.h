@@ -8,6 +8,9 @@ namespace lrnjax {
 
 enum class Type { kF16, kBF16, kF32, kF64 };
 
+// The order of LRN's constants, and of their gradients.
+enum LrnConstant { kA, kBeta, kK, kConstants };
+
 // An axis of a flat array, and the neighbours along it that a window holds.
 struct Axis {
   int64_t stride;  // elements between neighbours
@@ -15,11 +18,14 @@ struct Axis {
   int64_t before, after;
 };
 
-// A job cut into independent tasks.
+constexpr int64_t kCacheLine = 64;      // bytes
+constexpr int64_t kTasksPerThread = 8;  // enough that a slow thread holds up little
+
+// A job cut into independent tasks. If it has groups, each has as many consecutive tasks.
 template <class Job>
 struct Plan {
   int64_t tasks;
-  int64_t scratch_bytes;  // for each thread, aligned to 64
+  int64_t scratch_bytes;  // for each thread, aligned to a cache line
   void (*run)(const Job& job, int64_t task, void* scratch, double* sums);
   int64_t sums = 0;  // partial sums that each task gets, zeroed; they are added in task order
 };

@@ -2,56 +2,37 @@
 #pragma once
 
 #include <functional>
-#include <vector>
+#include <string_view>
 
+#include "buffers.h"
 #include "isa.h"
 #include "job.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace lrnjax {
 
-namespace ffi = xla::ffi;
-
-using Input = ffi::AnyBuffer;
-using Output = ffi::Result<ffi::AnyBuffer>;
-
 class Runner {
  public:
-  Runner(ffi::ThreadPool pool, Isa isa) : pool_(pool), isa_(isa) {}
+  // Throws if the build or the processor lacks the instruction set.
+  Runner(ffi::ThreadPool pool, std::string_view isa);
 
   // How many threads an array of this size is worth.
   int Threads(Input x) const;
 
   // `totals` gets the plan's sums for each group of consecutive tasks. Its size gives the groups.
   template <class Job>
-  ffi::Error Run(const Kernel<Job>& kernel, const Job& job, std::vector<double>& totals) {
+  void Run(const Kernel<Job>& kernel, const Job& job, Output totals = Absent()) {
     const Plan<Job> plan = kernel.copies[isa_](job);
     const auto task = [&](int64_t i, void* scratch, double* sums) {
       plan.run(job, i, scratch, sums);
     };
-    return RunTasks(task, plan.tasks, job.threads, plan.scratch_bytes, plan.sums, totals);
-  }
-
-  template <class Job>
-  ffi::Error Run(const Kernel<Job>& kernel, const Job& job, Output result) {
-    std::vector<double> totals(result->element_count());
-    ffi::Error error = Run(kernel, job, totals);
-    Write(totals, result);
-    return error;
-  }
-
-  template <class Job>
-  ffi::Error Run(const Kernel<Job>& kernel, const Job& job) {
-    std::vector<double> none;
-    return Run(kernel, job, none);
+    RunTasks(task, plan.tasks, job.threads, plan.scratch_bytes, plan.sums, *totals);
   }
 
  private:
-  using Task = std::function<void(int64_t, void*, double*)>;
+  using TaskFunction = std::function<void(int64_t, void*, double*)>;
 
-  ffi::Error RunTasks(const Task& task, int64_t tasks, int threads, int64_t scratch_bytes,
-                      int64_t sums, std::vector<double>& totals);
-  static void Write(const std::vector<double>& totals, Output result);
+  void RunTasks(const TaskFunction& task, int64_t tasks, int threads, int64_t scratch_bytes,
+                int64_t sums, Input totals);
 
   ffi::ThreadPool pool_;
   Isa isa_;

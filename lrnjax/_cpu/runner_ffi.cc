@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
 #include <memory>
+#include <new>
 #include <thread>
+#include <vector>
 
 #include "runner.h"
 
@@ -11,63 +12,59 @@ namespace {
 
 constexpr int64_t kLeastPerThread = 1 << 15;  // elements that are worth waking a thread for
 
-using Memory = std::unique_ptr<void, void (*)(void*)>;
-
-ffi::Error NoMemory() {
-  return {ffi::ErrorCode::kResourceExhausted, "lrnjax: no memory for the kernel's scratch"};
+void WriteTotals(const std::vector<double>& values, Input totals) {
+  if (totals.element_type() == ffi::F64) {
+    std::copy(values.begin(), values.end(), static_cast<double*>(Data(totals)));
+  } else {
+    std::copy(values.begin(), values.end(), static_cast<float*>(Data(totals)));
+  }
 }
 
 }  // namespace
 
+Runner::Runner(ffi::ThreadPool pool, std::string_view isa) : pool_(pool), isa_(FindIsa(isa)) {
+  if (isa_ == kNoIsa) Refuse("this processor or build lacks " + std::string(isa));
+}
+
 int Runner::Threads(Input x) const {
-  const int64_t worthwhile = x.element_count() / kLeastPerThread;
-  return std::max<int64_t>(1, std::min(pool_.num_threads(), worthwhile));
+  return std::max<int64_t>(1, std::min<int64_t>(pool_.num_threads(), Size(x) / kLeastPerThread));
 }
 
 // The calling thread works too, and waits only for tasks that another thread has begun. So a call
 // ends even if the pool never gets to it, as when all the pool's threads are in such calls.
-ffi::Error Runner::RunTasks(const Task& task, int64_t tasks, int threads, int64_t scratch_bytes,
-                            int64_t sums, std::vector<double>& totals) {
-  const int64_t pitch = sums ? sums + 8 : 0;  // so that no two tasks share a cache line
-  const Memory memory(std::calloc(tasks * pitch + 1, sizeof(double)), std::free);
-  double* const partial = static_cast<double*>(memory.get());
-  if (!partial) return NoMemory();
+void Runner::RunTasks(const TaskFunction& task, int64_t tasks, int threads, int64_t scratch_bytes,
+                      int64_t sums, Input totals) {
+  // Leave a gap, so that no two tasks' sums share a cache line.
+  const int64_t pitch = sums ? sums + kCacheLine / sizeof(double) : 0;
+  std::vector<double> partial_sums(tasks * pitch);
 
   struct Progress {
     std::atomic<int64_t> next{0}, done{0};
   };
   const auto progress = std::make_shared<Progress>();
   // A late thread outlives the call. It then finds no task, and touches only what it has copied.
-  const auto work = [=, task = &task] {
-    const Memory memory(std::malloc(scratch_bytes + 64), std::free);
-    char* const start = static_cast<char*>(memory.get());
-    if (!start) return;
-    char* const scratch = start + (-reinterpret_cast<uintptr_t>(start) & 63);
-    for (int64_t i; (i = progress->next++) < tasks; ++progress->done) {
-      (*task)(i, scratch, partial + i * pitch);
+  const auto work = [=, task = &task, partial_sums = partial_sums.data()] {
+    const std::unique_ptr<char[]> memory(new (std::nothrow) char[scratch_bytes + kCacheLine]);
+    if (!memory) return;
+    const uintptr_t to_alignment = -reinterpret_cast<uintptr_t>(memory.get()) % kCacheLine;
+    for (int64_t i = progress->next++; i < tasks; i = progress->next++) {
+      (*task)(i, memory.get() + to_alignment, partial_sums + i * pitch);
+      ++progress->done;
     }
   };
   for (int64_t i = 1; i < threads && i < tasks; ++i) pool_.Schedule([work] { work(); });
   work();
   const int64_t claimed = progress->next.exchange(tasks);
   while (progress->done < std::min(claimed, tasks)) std::this_thread::yield();
-  if (claimed < tasks) return NoMemory();
+  if (claimed < tasks) throw std::bad_alloc();  // this thread got no scratch
 
-  std::fill(totals.begin(), totals.end(), 0.0);
-  const int64_t groups = sums ? totals.size() / sums : 0;
+  std::vector<double> values(Size(totals));
+  const int64_t groups = sums ? values.size() / sums : 0;
   for (int64_t i = 0; groups && i < tasks; ++i) {
-    double* const total = totals.data() + i * groups / tasks * sums;
-    for (int64_t j = 0; j < sums; ++j) total[j] += partial[i * pitch + j];
+    double* const of_group = values.data() + i / (tasks / groups) * sums;
+    for (int64_t j = 0; j < sums; ++j) of_group[j] += partial_sums[i * pitch + j];
   }
-  return ffi::Error::Success();
-}
-
-void Runner::Write(const std::vector<double>& totals, Output result) {
-  if (result->element_type() == ffi::F64) {
-    std::copy(totals.begin(), totals.end(), static_cast<double*>(result->untyped_data()));
-  } else {
-    std::copy(totals.begin(), totals.end(), static_cast<float*>(result->untyped_data()));
-  }
+  WriteTotals(values, totals);
 }
 
 }  // namespace lrnjax

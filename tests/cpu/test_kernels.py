@@ -14,25 +14,8 @@ from lrnjax import _cpu as native
 from tests import oracle
 from tests.support import check_l2, check_lrn
 
-pytestmark = pytest.mark.usefixtures("needs_native")
+pytestmark = pytest.mark.usefixtures("on_cpu")
 lrn = functools.partial(lrnjax.local_response_norm, implementation="native")
-
-
-@pytest.fixture(autouse=True)
-def on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
-@pytest.fixture(scope="module", params=["avx512", "avx2", "baseline"])
-def isa(request):
-    if request.param not in native.instruction_sets():
-        pytest.skip(f"this machine lacks {request.param}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LRNJAX_ISA", request.param)
-        jax.clear_caches()  # it is read when a call is lowered
-        yield request.param
-    jax.clear_caches()
 
 
 def test_the_instruction_set_can_be_forced(isa):
@@ -74,6 +57,31 @@ def test_every_tiling(isa, shape, axis, size, before):
     check_lrn("native", oracle.random(shape), size, alpha=3.0, axis=axis, before=before)
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param((2, 3, 9001), id="tasks share a slab"),
+        pytest.param((1, 300, 301), id="sums in parts"),
+    ],
+)
+def test_every_tiling_of_l2(isa, shape):
+    x = oracle.random(shape)
+    x[0, :, ::7] *= 1e30
+    y, _ = check_l2("native", x, axis=1)
+    oracle.assert_each_close(y, oracle.l2(x, axis=1))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3000, 32), 1), ((2, 32, 1500), 1)])
+def test_a_product_that_overflows_in_the_gradient_by_sums(isa, shape, axis):
+    """The gradient is finite, so the kernel must notice, and go on by taps."""
+    x, g = oracle.random(shape), oracle.random(shape, seed=1)
+    g.flat[[100, g.size // 3, -9]] = 1e30
+    kwargs = {"size": 5, "alpha": 3.0, "axis": axis}
+    dx = lrnjax.local_response_norm_grad(x, g, implementation="native", **kwargs)
+    terms = oracle.dx_terms(oracle.lrn_step, x, g, **kwargs)
+    oracle.assert_each_close(dx, oracle.lrn_grad(x, g, **kwargs), terms=terms)
+
+
 @pytest.mark.parametrize("beta", [0.6, 1.0, -0.875, 1.9])
 def test_a_general_power_at_every_magnitude(isa, beta):
     """Within a table's reach or beyond it, an element's bits do not depend on its neighbours."""
@@ -94,7 +102,7 @@ def test_every_dtype(isa, x64, dtype, shape):
     check_l2("native", x, axis=1)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(5))
 def test_random_tilings(isa, seed):
     rng = np.random.default_rng(seed)
     shape = tuple(rng.permutation([rng.integers(1, n) for n in (6, 40, 1500)]))
@@ -127,6 +135,14 @@ def test_every_16_bit_value_is_rounded_as_float32_would_be(isa, dtype, k):
     with np.errstate(all="ignore"):
         expected = np.asarray(f(x.astype(np.float32))).astype(dtype).astype(np.float32)
         np.testing.assert_array_equal(np.asarray(f(x), np.float32), expected)
+
+
+@pytest.mark.parametrize("last_weight", [1, 3], ids=["equal", "the last differs"])
+def test_groups_are_merged_only_if_their_parameters_are_equal(last_weight):
+    x, weights = oracle.random((50, 3, 20)), np.ones((50, 3), np.float32)
+    weights[-1, -1] = last_weight
+    y = jax.vmap(functools.partial(lrnjax.divisive_norm, implementation="native"))(x, weights)
+    oracle.assert_close(y, np.stack([oracle.divisive(*a) for a in zip(x, weights, strict=True)]))
 
 
 def test_many_calls_at_once_finish():

@@ -1,48 +1,72 @@
 // Global response normalization's FFI entries. x is (images, positions, channels) if
 // `channels_last`, and else (images, channels, positions). `mask` is optional.
+#include <vector>
+
 #include "entry.h"
 #include "grn/grn.h"
 
 namespace lrnjax {
 namespace {
 
-GrnJob MakeJob(Input x, Input mask, Input gamma, int64_t channels, int64_t positions,
-               bool channels_last, double epsilon) {
+GrnJob MakeJob(const Runner& runner, Input x, Input mask, Input gamma, Input norms,
+               int64_t channels, int64_t positions, bool channels_last, double epsilon) {
   GrnJob job{};
-  job.type = TypeOf(x), job.x = Data(x), job.mask = Data(mask), job.gamma = Data(gamma);
-  job.images = Size(x) / channels / positions, job.channels = channels, job.positions = positions;
-  job.channels_last = channels_last, job.groups = Size(gamma) / channels, job.epsilon = epsilon;
+  job.type = CheckType(x);
+  job.images = CheckDivides("positions", positions, CheckDivides("channels", channels, Size(x)));
+  job.groups = CheckGroups("gamma", gamma, StatisticType(x), channels);
+  CheckDivides("the number of groups", job.groups, job.images);
+  CheckOptionalArray("mask", mask, StatisticType(x), job.images * positions);
+  CheckArray("norms", norms, StatisticType(x), job.images * channels);
+  job.channels = channels;
+  job.positions = positions;
+  job.channels_last = channels_last;
+  job.epsilon = epsilon;
+  job.x = Data(x);
+  job.mask = Data(mask);
+  job.gamma = Data(gamma);
+  job.norms = Data(norms);
+  job.threads = runner.Threads(x);
   return job;
 }
 
-// Threads take whole images if those divide about evenly. Otherwise they share each image, and
-// all of its sums must be there before any is written.
-ffi::Error RunPasses(Runner runner, Input x, GrnJob job) {
-  job.threads = runner.Threads(x);
-  const bool whole_images = job.images % job.threads == 0 || job.images >= 4 * job.threads;
-  if (!whole_images) {
-    job.sum = true;
-    if (ffi::Error error = runner.Run(LRNJAX_KERNEL(PlanGrn), job); error.failure()) return error;
+// A task is a whole image, unless there are fewer images than threads. Then threads share each
+// image, and all of its sums must be done before any of its result.
+void RunPasses(Runner runner, GrnJob job) {
+  if (job.images >= job.threads) {
+    job.passes = GrnPasses::kBoth;
+    return runner.Run(LRNJAX_KERNEL(PlanGrn), job);
   }
-  job.sum = whole_images, job.write = true;
-  return runner.Run(LRNJAX_KERNEL(PlanGrn), job);
+  std::vector<double> scaled_sum_gx(job.g ? job.images * job.channels : 0);  // room for any type
+  job.scaled_sum_gx = scaled_sum_gx.data();
+  for (const GrnPasses pass : {GrnPasses::kSums, GrnPasses::kResult}) {
+    job.passes = pass;
+    runner.Run(LRNJAX_KERNEL(PlanGrn), job);
+  }
 }
 
-ffi::Error Forward(Runner runner, Input x, Input mask, Input gamma, Input beta, Output y,
-                   Output norms, int64_t channels, int64_t positions, bool channels_last,
-                   double epsilon) {
-  GrnJob job = MakeJob(x, mask, gamma, channels, positions, channels_last, epsilon);
-  job.beta = Data(beta), job.out = Data(y), job.norms = Data(norms);
-  return RunPasses(runner, x, job);
+void Forward(Runner runner, Input x, Input mask, Input gamma, Input beta, Output y, Output norms,
+             int64_t channels, int64_t positions, bool channels_last, double epsilon) {
+  GrnJob job = MakeJob(runner, x, mask, gamma, *norms, channels, positions, channels_last, epsilon);
+  CheckArray("beta", beta, StatisticType(x), Size(gamma));
+  CheckLikeX("y", *y, x);
+  job.beta = Data(beta);
+  job.out = Data(*y);
+  RunPasses(runner, job);
 }
 
-ffi::Error Backward(Runner runner, Input x, Input mask, Input gamma, Input norms, Input g,
-                    Output dx, Output sum_gx, Output sum_g, int64_t channels, int64_t positions,
-                    bool channels_last, double epsilon) {
-  GrnJob job = MakeJob(x, mask, gamma, channels, positions, channels_last, epsilon);
-  job.g = Data(g), job.norms = const_cast<void*>(Data(norms));
-  job.out = Data(dx), job.sum_gx = Data(sum_gx), job.sum_g = Data(sum_g);
-  return RunPasses(runner, x, job);
+void Backward(Runner runner, Input x, Input mask, Input gamma, Input norms, Input g, Output dx,
+              Output sum_gx, Output sum_g, int64_t channels, int64_t positions, bool channels_last,
+              double epsilon) {
+  GrnJob job = MakeJob(runner, x, mask, gamma, norms, channels, positions, channels_last, epsilon);
+  CheckLikeX("g", g, x);
+  CheckLikeX("dx", *dx, x);
+  CheckArray("sum_gx", *sum_gx, StatisticType(x), Size(norms));
+  CheckArray("sum_g", *sum_g, StatisticType(x), Size(norms));
+  job.g = Data(g);
+  job.out = Data(*dx);
+  job.sum_gx = Data(*sum_gx);
+  job.sum_g = Data(*sum_g);
+  RunPasses(runner, job);
 }
 
 const Entry forward("grn_forward", Forward, "channels", "positions", "channels_last", "epsilon");

@@ -1,88 +1,18 @@
 // Global response normalization. Each direction reads an image twice: once for each channel's sums
 // over space, and again, from the cache if it fits, to write the result. Between the two passes
 // the sums become a few factors for each channel. _ops/grn/xla.py has the formulas.
-#include "grn/grn.h"
-
+#include "grn/channels.h"
 #include "grn/layouts.h"
 
 namespace {
 
-using lrnjax::GrnJob;
+using lrnjax::GrnPasses;
 
-constexpr int64_t kWidestPack = 64;  // in any type and instruction set
-constexpr int kScratchVectors = 4;
+constexpr int kScratchArrays = 5;  // each with a value for each channel
 
 INLINE int64_t Padded(int64_t channels) { return (channels / kWidestPack + 2) * kWidestPack; }
 
-// One image's arrays with a value for each channel.
-template <class F>
-struct Channels {
-  static constexpr int kSize = Pack<F>::kSize;
-  static constexpr F kHuge = sizeof(F) == 4 ? 0x1p80 : 0x1p640;  // of a sum of squares
-
-  int64_t count;
-  F epsilon;
-  Array<F> gamma, beta, norms, sum_gx, sum_g;
-
-  Channels(const GrnJob& job, int64_t image)
-      : count(job.channels),
-        epsilon(job.epsilon),
-        gamma(job.gamma, image / (job.images / job.groups), count),
-        beta(job.beta, image / (job.images / job.groups), count),
-        norms(job.norms, image, count),
-        sum_gx(job.sum_gx, image, count),
-        sum_g(job.sum_g, image, count) {}
-
-  // Where the squares may have overflowed or underflowed, sets a power of two to multiply x by.
-  // Returns whether there is such a channel.
-  static NOINLINE bool Rescale(Range range, const F* sums, F* factors) {
-    bool any = false;
-    for (int64_t c = range.first; c < range.last; ++c) {
-      if (sums[c] < 1 / kHuge || sums[c] > kHuge) {
-        factors[c] = sums[c] < 1 ? kHuge : 1 / kHuge;
-        any = true;
-      }
-    }
-    return any;
-  }
-
-  NOINLINE void SetNorms(Range range, const F* sums, const F* factors) const {
-    for (int64_t c = range.first; c < range.last; c += kSize) {
-      norms.Put(c, range.last, Sqrt(Load(sums + c)) / Load(factors + c), 0);
-    }
-  }
-
-  NOINLINE F Divisor() const {
-    Pack<F> total{};
-    for (int64_t c = 0; c < count; c += kSize) total = total + norms.At(c);
-    const F divisor = Total(total) / count + epsilon;
-    return divisor == 0 ? 1 : divisor;
-  }
-
-  NOINLINE void ForwardFactors(Range range, F* gains, F* offsets) const {
-    const F divisor = Divisor();
-    for (int64_t c = range.first; c < range.last; c += kSize) {
-      Store(gains + c, 1 + gamma.At(c) * (norms.At(c) / divisor));
-      Store(offsets + c, beta.At(c));
-    }
-  }
-
-  NOINLINE void BackwardFactors(Range range, F* gains, F* inverses, F* norm_grads) const {
-    const F divisor = Divisor();
-    Pack<F> total{};
-    for (int64_t c = 0; c < count; c += kSize) {
-      total = total + gamma.At(c) * sum_gx.At(c) * (norms.At(c) / divisor);
-    }
-    const F mean = Total(total) / count;
-    for (int64_t c = range.first; c < range.last; c += kSize) {
-      const Pack<F> norm = norms.At(c), scale = gamma.At(c);
-      Store(gains + c, 1 + scale * (norm / divisor));
-      Store(inverses + c, Drop(norm == 0, 1 / norm));
-      Store(norm_grads + c, Drop(norm == 0, (scale * sum_gx.At(c) - mean) / divisor));
-    }
-  }
-};
-
+// The passes are static and take a copy of the image, so that stores cannot force reloads.
 template <class T, class Layout>
 struct Image {
   using F = Wide<T>;
@@ -92,7 +22,8 @@ struct Image {
   Array<T> x, g, out;
   Array<F> mask;
   Channels<F> channels;
-  F* scratch[kScratchVectors];
+  F* scratch[kScratchArrays];
+  F* scaled_sum_gx;  // times Channels::BackwardRescaleFactor
 
   Image(const GrnJob& job, int64_t image, void* memory)
       : layout{job.channels, job.positions},
@@ -101,17 +32,18 @@ struct Image {
         out(job.out, image, x.size),
         mask(job.mask, image, job.positions),
         channels(job, image) {
-    for (int k = 0; k < kScratchVectors; ++k) {
-      scratch[k] = static_cast<F*>(memory) + k * Padded(job.channels);
+    for (int i = 0; i < kScratchArrays; ++i) {
+      scratch[i] = static_cast<F*>(memory) + i * Padded(job.channels);
     }
+    F* const shared = Array<F>(job.scaled_sum_gx, image, job.channels).data;
+    scaled_sum_gx = shared ? shared : scratch[kScratchArrays - 1];
   }
 
-  // Into the second-level cache, which can wait for more lines at once than the first can.
   INLINE void Prefetch(const Array<T>& array, Place at) const {
     const uintptr_t address = reinterpret_cast<uintptr_t>(array.data + at.i);
-    for (unsigned byte = 0; byte < Pack<F>::kSize * sizeof(T); byte += 64) {
+    for (unsigned byte = 0; byte < Pack<F>::kSize * sizeof(T); byte += lrnjax::kCacheLine) {
       const uintptr_t line = address + layout.ahead * sizeof(T) + byte;
-      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, kToL2);
     }
   }
 
@@ -123,10 +55,9 @@ struct Image {
   // x where it counts towards the norm, and 0 elsewhere.
   INLINE Pack<F> Counted(Place at) const {
     const Pack<F> v = x.At(at.i);
-    return mask.data ? Keep(at.Counts(mask), v) : v;
+    return mask.data ? Keep(at.IsUnmasked(mask), v) : v;
   }
 
-  // The methods work on a copy of the image, whose fields no store can change.
   static NOINLINE void SumSquares(const Image self, Range range, F* sums, const F* factors) {
     self.layout.Sum(range, {sums}, self.scratch + 2, [&](Place at) ALWAYS_INLINE {
       self.Prefetch(self.x, at);
@@ -135,18 +66,23 @@ struct Image {
     });
   }
 
-  void ForwardSums(Range range) const {
-    F *sums = scratch[0], *factors = scratch[1];
-    for (int64_t c = range.first; c < range.last; c += Pack<F>::kSize) {
-      Store(sums + c, Pack<F>{}), Store(factors + c, Splat<F>(1));
+  static void ForwardSums(const Image self, Range range) {
+    F* const sums = self.scratch[0];
+    F* const factors = self.scratch[1];
+    for (int64_t c = range.begin; c < range.end; c += Pack<F>::kSize) {
+      Store(sums + c, Pack<F>{});
+      Store(factors + c, Splat<F>(1));
     }
-    SumSquares(*this, range, sums, factors);
-    if (channels.Rescale(range, sums, factors)) SumSquares(*this, range, sums, factors);
-    channels.SetNorms(range, sums, factors);
+    SumSquares(self, range, sums, factors);
+    if (self.channels.SetRescaleFactors(range, sums, factors)) {
+      SumSquares(self, range, sums, factors);
+    }
+    self.channels.SetNorms(range, sums, factors);
   }
 
   static NOINLINE void Forward(const Image self, Range range) {
-    F *gains = self.scratch[0], *offsets = self.scratch[1];
+    F* const gains = self.scratch[0];
+    F* const offsets = self.scratch[1];
     self.channels.ForwardFactors(range, gains, offsets);
     self.layout.ForPacks(range, [&](Place at) ALWAYS_INLINE {
       self.Put(at, self.x.At(at.i) * at.Of(gains) + at.Of(offsets));
@@ -154,22 +90,32 @@ struct Image {
   }
 
   static NOINLINE void BackwardSums(const Image self, Range range) {
-    F *sum_gx = self.scratch[0], *sum_g = self.scratch[1];
+    F* const sum_gx = self.scratch[0];
+    F* const sum_g = self.scratch[1];
+    const F factor = self.channels.BackwardRescaleFactor();
     self.layout.Sum(range, {sum_gx, sum_g}, self.scratch + 2, [&](Place at) ALWAYS_INLINE {
-      self.Prefetch(self.x, at), self.Prefetch(self.g, at);
-      Pack<F> v = self.x.At(at.i);
-      if (self.mask.data) v = Keep(at.Counts(self.mask) | (v - v == 0), v);  // or it is finite
+      self.Prefetch(self.x, at);
+      self.Prefetch(self.g, at);
+      Pack<F> v = self.x.At(at.i) * factor;
+      // A masked NaN or infinity would spoil every gradient, even where g is 0.
+      if (self.mask.data) v = Keep(at.IsUnmasked(self.mask) | (v - v == 0), v);
       const Pack<F> cotangent = self.g.At(at.i);
       return Terms<F, 2>{{cotangent * v, cotangent}};
     });
-    const size_t bytes = (range.last - range.first) * sizeof(F);
-    std::memcpy(self.channels.sum_gx.data + range.first, sum_gx + range.first, bytes);
-    std::memcpy(self.channels.sum_g.data + range.first, sum_g + range.first, bytes);
+    const Array<F> scaled(self.scaled_sum_gx, 0, self.channels.count);
+    for (int64_t c = range.begin; c < range.end; c += Pack<F>::kSize) {
+      scaled.Put(c, range.end, Load(sum_gx + c), 0);
+      self.channels.sum_gx.Put(c, range.end, Load(sum_gx + c) * (1 / factor), 0);
+      self.channels.sum_g.Put(c, range.end, Load(sum_g + c), 0);
+    }
   }
 
   static NOINLINE void Backward(const Image self, Range range) {
-    F *gains = self.scratch[0], *inverses = self.scratch[1], *norm_grads = self.scratch[2];
-    self.channels.BackwardFactors(range, gains, inverses, norm_grads);
+    F* const gains = self.scratch[0];
+    F* const inverses = self.scratch[1];
+    F* const norm_grads = self.scratch[2];
+    const Array<F> scaled(self.scaled_sum_gx, 0, self.channels.count);
+    self.channels.BackwardFactors(range, scaled, gains, inverses, norm_grads);
     self.layout.ForPacks(range, [&](Place at) ALWAYS_INLINE {
       const Pack<F> through_norm = self.Counted(at) * at.Of(inverses) * at.Of(norm_grads);
       self.Put(at, self.g.At(at.i) * at.Of(gains) + through_norm);
@@ -179,19 +125,25 @@ struct Image {
 
 // How many of an image's channels a task takes.
 int64_t TaskChannels(const GrnJob& job) {
-  if (job.sum && job.write) return job.channels;
-  // Parts of a position's channels are whole packs, and as long as can be.
+  if (job.passes == GrnPasses::kBoth) return job.channels;
+  // With the channels last, give each thread one long piece of every position, in whole packs.
   if (job.channels_last) return CeilDiv(job.channels, job.threads * kWidestPack) * kWidestPack;
   return CeilDiv(job.channels, 4 * job.threads);
 }
 
 template <class T, class Layout>
-void Run(const GrnJob& job, int64_t task, void* scratch, double*) {
-  const int64_t width = TaskChannels(job), parts = CeilDiv(job.channels, width);
+void RunTask(const GrnJob& job, int64_t task, void* scratch, double*) {
+  using Passes = Image<T, Layout>;
+  const int64_t width = TaskChannels(job);
+  const int64_t parts = CeilDiv(job.channels, width);
   const Range range{task % parts * width, Min(job.channels, (task % parts + 1) * width)};
   const Image<T, Layout> image(job, task / parts, scratch);
-  if (job.sum) job.g ? image.BackwardSums(image, range) : image.ForwardSums(range);
-  if (job.write) job.g ? image.Backward(image, range) : image.Forward(image, range);
+  if (job.passes != GrnPasses::kResult) {
+    job.g ? Passes::BackwardSums(image, range) : Passes::ForwardSums(image, range);
+  }
+  if (job.passes != GrnPasses::kSums) {
+    job.g ? Passes::Backward(image, range) : Passes::Forward(image, range);
+  }
 }
 
 }  // namespace
@@ -202,9 +154,10 @@ Plan<GrnJob> PlanGrn(const GrnJob& job) {
   return WithType(job.type, [&](auto type) {
     using T = decltype(type);
     using F = Wide<T>;
-    return Plan<GrnJob>{job.images * CeilDiv(job.channels, TaskChannels(job)),
-                        kScratchVectors * Padded(job.channels) * int64_t{sizeof(F)},
-                        job.channels_last ? Run<T, ChannelsLast<F>> : Run<T, ChannelsFirst<F>>};
+    return Plan<GrnJob>{
+        job.images * CeilDiv(job.channels, TaskChannels(job)),
+        kScratchArrays * Padded(job.channels) * int64_t{sizeof(F)},
+        job.channels_last ? RunTask<T, ChannelsLast<F>> : RunTask<T, ChannelsFirst<F>>};
   });
 }
 

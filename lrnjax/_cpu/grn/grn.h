@@ -4,6 +4,9 @@
 
 namespace lrnjax {
 
+// Which passes over an image a task runs. With both, a task is a whole image.
+enum class GrnPasses { kSums, kResult, kBoth };
+
 // The arrays of one global response normalization. All but x, g and out have the statistic's type.
 struct GrnJob {
   Type type;
@@ -16,11 +19,12 @@ struct GrnJob {
   const void* mask;  // (images, positions) of 0 or 1, or null
   const void* gamma;
   const void* beta;
-  void* norms;      // (images, channels), written forward and read backward
-  void* sum_gx;     // (images, channels), written backward
-  void* sum_g;      // likewise
-  void* out;        // y or dx
-  bool sum, write;  // the passes to run. With both, a task is a whole image
+  void* norms;          // (images, channels), written forward and read backward
+  void* sum_gx;         // (images, channels), written backward
+  void* sum_g;          // likewise
+  void* scaled_sum_gx;  // likewise, handed from one pass to the next; null with kBoth
+  void* out;            // y or dx
+  GrnPasses passes;
   int threads;
 };
 

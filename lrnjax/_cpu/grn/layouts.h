@@ -1,14 +1,15 @@
 // The two ways to walk over some channels of one image, so that grn.cc has each formula once.
 //
-// A walk hands each pack's Place to a function. `Of` gives what a vector with one value for each
-// channel holds for that pack. Such vectors are padded, so that a whole pack starts at any channel.
+// A walk hands each pack's Place to a function. Given an array with one value for each channel,
+// Place::Of returns the values for that pack. Such arrays are padded, so that a whole pack can be
+// loaded at any channel.
 #pragma once
 
-#include "arrays.h"
+#include "lanes.h"
 
 namespace {
 
-constexpr int64_t kAhead = 2048;  // elements to prefetch
+constexpr int64_t kAhead = 2048;  // how far to prefetch, in elements
 
 // Several sums that one walk takes together.
 template <class F, int kCount>
@@ -17,13 +18,8 @@ struct Terms {
 };
 #define FOR_EACH_SUM _Pragma("GCC unroll 2") for (int k = 0; k < kCount; ++k)
 
-// The channels from `first` to before `last`.
-struct Range {
-  int64_t first, last;
-};
-
 // A long sum stays accurate by adding this many terms to a part, and then the part to the total.
-constexpr int64_t kBlock = 32;
+constexpr int64_t kTermsPerPart = 32;
 
 // Moves `part` into `total`. What rounding would lose stays in `part`, as in Kahan's sum.
 template <class F>
@@ -42,34 +38,33 @@ struct ChannelsFirst {
 
   struct Place {
     int64_t i, channel, position;
-    int64_t end;  // where writing must stop. What spills before it is written again later
+    int64_t end;  // a pack may spill over up to here, since later packs overwrite that
     INLINE F Of(const F* values) const { return values[channel]; }
-    INLINE Mask<F> Counts(const Array<F>& mask) const { return mask.At(position) > 0; }
+    INLINE Mask<F> IsUnmasked(const Array<F>& mask) const { return mask.At(position) > 0; }
   };
 
   template <class Function>
   INLINE void ForPacks(Range range, Function f) const {
-    for (int64_t c = range.first; c < range.last; ++c) {
+    for (int64_t c = range.begin; c < range.end; ++c) {
       for (int64_t p = 0; p < positions; p += kSize) {
-        f(Place{c * positions + p, c, p, range.last * positions});
+        f(Place{c * positions + p, c, p, range.end * positions});
       }
     }
   }
 
-  // Sets sums[k][channel] to the sum of term(place).of[k]. The other layout needs `parts`.
+  // Sets sums[k][channel] to the sum of term(place).of[k]. Only ChannelsLast needs scratch.
   template <int kCount, class Term>
   INLINE void Sum(Range range, F* const (&sums)[kCount], F* const*, Term term) const {
     const int64_t last = (positions - 1) / kSize * kSize;
-    Int<F> lanes[kSize];
-    for (int lane = 0; lane < kSize; ++lane) lanes[lane] = lane;
-    const Mask<F> tail = Load(lanes) < static_cast<Int<F>>(positions - last);
-    for (int64_t c = range.first; c < range.last; ++c) {
+    const Mask<F> tail = FirstLanes<F>(positions - last);
+    for (int64_t c = range.begin; c < range.end; ++c) {
       const auto at = [&](int64_t p)
                           ALWAYS_INLINE { return term(Place{c * positions + p, c, p, 0}); };
-      Terms<F, kCount> total{}, part = at(last);
+      Terms<F, kCount> total{};
+      Terms<F, kCount> part = at(last);
       FOR_EACH_SUM part.of[k] = Keep(tail, part.of[k]);
       for (int64_t p = 0; p < last;) {
-        for (const int64_t end = Min(last, p + kBlock * kSize); p < end; p += kSize) {
+        for (const int64_t end = Min(last, p + kTermsPerPart * kSize); p < end; p += kSize) {
           const Terms<F, kCount> terms = at(p);
           FOR_EACH_SUM part.of[k] = part.of[k] + terms.of[k];
         }
@@ -87,33 +82,36 @@ struct ChannelsLast {
   static constexpr int kSize = Pack<F>::kSize;
   static constexpr int kRows = 4;  // positions that are summed in registers
   int64_t channels, positions;
-  int64_t ahead = CeilDiv(kAhead, channels) * channels;  // to the same task's channels
+  int64_t ahead = CeilDiv(kAhead, channels) * channels;  // whole positions, to the same channels
 
   struct Place {
     int64_t i, channel, position, end;
     INLINE Pack<F> Of(const F* values) const { return Load(values + channel); }
-    INLINE Mask<F> Counts(const Array<F>& mask) const {
+    INLINE Mask<F> IsUnmasked(const Array<F>& mask) const {
       return Splat<Int<F>>(mask.data[position] > 0 ? -1 : 0);
     }
   };
 
   template <class Function>
   INLINE void ForPacks(Range range, Function f) const {
-    const bool all = range.last - range.first == channels;
+    const bool all = range.Size() == channels;
     for (int64_t p = 0; p < positions; ++p) {
-      const int64_t row = p * channels, stop = all ? positions * channels : row + range.last;
-      for (int64_t c = range.first; c < range.last; c += kSize) f(Place{row + c, c, p, stop});
+      const int64_t row = p * channels;
+      const int64_t stop = all ? positions * channels : row + range.end;
+      for (int64_t c = range.begin; c < range.end; c += kSize) f(Place{row + c, c, p, stop});
     }
   }
 
+  // As in ChannelsFirst. `parts` is scratch, shaped like `sums`.
   template <int kCount, class Term>
   INLINE void Sum(Range range, F* const (&sums)[kCount], F* const* parts, Term term) const {
-    for (int64_t c = range.first; c < range.last; c += kSize) {
-      FOR_EACH_SUM Store(sums[k] + c, Pack<F>{}), Store(parts[k] + c, Pack<F>{});
+    for (int64_t c = range.begin; c < range.end; c += kSize) {
+      FOR_EACH_SUM Store(sums[k] + c, Pack<F>{});
+      FOR_EACH_SUM Store(parts[k] + c, Pack<F>{});
     }
-    for (int64_t p = 0; p < positions; p += kBlock) {
-      for (int64_t q = p, end = Min(positions, p + kBlock); q < end; q += kRows) {
-        for (int64_t c = range.first; c < range.last; c += kSize) {
+    for (int64_t p = 0; p < positions; p += kTermsPerPart) {
+      for (int64_t q = p, end = Min(positions, p + kTermsPerPart); q < end; q += kRows) {
+        for (int64_t c = range.begin; c < range.end; c += kSize) {
           Terms<F, kCount> part;
           FOR_EACH_SUM part.of[k] = Load(parts[k] + c);
           for (int64_t row = q; row < Min(end, q + kRows); ++row) {
@@ -123,11 +121,13 @@ struct ChannelsLast {
           FOR_EACH_SUM Store(parts[k] + c, part.of[k]);
         }
       }
-      for (int64_t c = range.first; c < range.last; c += kSize) {
+      for (int64_t c = range.begin; c < range.end; c += kSize) {
         FOR_EACH_SUM {
-          Pack<F> total = Load(sums[k] + c), part = Load(parts[k] + c);
+          Pack<F> total = Load(sums[k] + c);
+          Pack<F> part = Load(parts[k] + c);
           Carry(total, part);
-          Store(sums[k] + c, total), Store(parts[k] + c, part);
+          Store(sums[k] + c, total);
+          Store(parts[k] + c, part);
         }
       }
     }

@@ -1,44 +1,91 @@
-// LRN's FFI entries. `axes` holds stride, length, before and after for each window.
+#include "lrn/ffi.h"
+
+#include <algorithm>
+
 #include "entry.h"
 #include "lrn/lrn.h"
 
 namespace lrnjax {
 namespace {
 
-LrnJob MakeJob(const Runner& runner, Input x, Input constants, Input weights, Ints axes) {
+// One window, whose axis must tile `span` elements. `weights` counts those of one group.
+Axis CheckAxis(const int64_t* values, int64_t span, int64_t weights) {
+  const int64_t stride = values[0];
+  const int64_t length = values[1];
+  const int64_t before = values[2];
+  const int64_t after = values[3];
+  CheckDivides("length", length, CheckDivides("stride", stride, span));
+  CheckRange("before", before, 0, weights ? weights - 1 : INT64_MAX);
+  CheckRange("after", after, 0, weights ? weights - 1 - before : INT64_MAX);
+  if (weights) return {stride, stride * length, before, after};
+  // Without weights, a reach beyond the axis adds nothing.
+  return {stride, stride * length, std::min(before, length - 1), std::min(after, length - 1)};
+}
+
+LrnJob MakeJob(const Runner& runner, Input x, Input constants, Input weights, Input scale,
+               Ints axes) {
   LrnJob job{};
-  job.type = TypeOf(x);
-  job.groups = Size(constants) / 3;
-  job.elements = Size(x) / job.groups;
-  job.axis_count = static_cast<int>(axes.size() / 4);
-  for (int i = 0; i < job.axis_count; ++i) {
-    const int64_t* axis = axes.begin() + 4 * i;
-    job.axes[i] = {axis[0], axis[0] * axis[1], axis[2], axis[3]};
+  job.type = CheckType(x);
+  job.groups = CheckGroups("constants", constants, StatisticType(x), kConstants);
+  job.elements = CheckDivides("the number of groups", job.groups, Size(x));
+  CheckOptionalArray("scale", scale, StatisticType(x), Size(x));
+
+  if (axes.size() != 4 && axes.size() != 8) {
+    Refuse("axes must have 4 or 8 values, got " + std::to_string(axes.size()));
   }
-  job.constants = Data(constants), job.weights = Data(weights), job.x = Data(x);
+  job.axis_count = axes.size() / 4;
+  job.taps = 1;
+  int64_t span = job.elements;
+  for (int i = 0; i < job.axis_count; ++i) {
+    const Axis axis = CheckAxis(axes.begin() + 4 * i, span, Size(weights) / job.groups / job.taps);
+    job.axes[i] = axis;
+    job.taps *= axis.before + 1 + axis.after;
+    span = axis.stride;
+  }
+  CheckOptionalArray("weights", weights, StatisticType(x), job.groups * job.taps);
+
+  job.constants = Data(constants);
+  job.weights = Data(weights);
+  job.x = Data(x);
+  job.scale = Data(scale);
   job.threads = runner.Threads(x);
   return job;
 }
 
-// `weights` and `scale` are optional in both passes.
-ffi::Error Forward(Runner runner, Input x, Input constants, Input weights, Output y, Output scale,
-                   Ints axes) {
-  LrnJob job = MakeJob(runner, x, constants, weights, axes);
-  job.out = Data(y), job.statistic = Data(scale);
-  return runner.Run(LRNJAX_KERNEL(PlanLrn), job);
+void MergeEqualGroups(LrnJob& job, Input constants, Input weights) {
+  if (GroupsAreEqual(constants, job.groups) && GroupsAreEqual(weights, job.groups)) {
+    job.elements *= job.groups;
+    job.groups = 1;
+  }
 }
 
-// `grads` is optional. It holds those of a, beta and k, and then of the weights if it is longer.
-ffi::Error Backward(Runner runner, Input x, Input constants, Input weights, Input g, Input scale,
-                    Output dx, Output grads, Ints axes, bool constant_grads) {
-  LrnJob job = MakeJob(runner, x, constants, weights, axes);
-  job.g = Data(g), job.statistic = const_cast<void*>(Data(scale)), job.out = Data(dx);
-  job.constant_grads = constant_grads, job.weight_grads = Size(*grads) > Size(constants);
-  return runner.Run(LRNJAX_KERNEL(PlanLrn), job, grads);
-}
-
-const Entry forward("lrn_forward", Forward, "axes");
-const Entry backward("lrn_backward", Backward, "axes", "constant_grads");
+const Entry forward("lrn_forward", LrnForward, "axes");
+const Entry backward("lrn_backward", LrnBackward, "axes", "constant_grads");
 
 }  // namespace
+
+void LrnForward(Runner runner, Input x, Input constants, Input weights, Output y, Output scale,
+                Ints axes) {
+  LrnJob job = MakeJob(runner, x, constants, weights, *scale, axes);
+  CheckLikeX("y", *y, x);
+  job.out = Data(*y);
+  MergeEqualGroups(job, constants, weights);
+  runner.Run(LRNJAX_KERNEL(PlanLrn), job);
+}
+
+void LrnBackward(Runner runner, Input x, Input constants, Input weights, Input g, Input scale,
+                 Output dx, Output grads, Ints axes, bool constant_grads) {
+  LrnJob job = MakeJob(runner, x, constants, weights, scale, axes);
+  CheckLikeX("g", g, x);
+  CheckLikeX("dx", *dx, x);
+  job.g = Data(g);
+  job.out = Data(*dx);
+  job.constant_grads = constant_grads;
+  job.weight_grads = job.weights && Size(*grads) > Size(constants);
+  CheckOptionalArray("grads", *grads, StatisticType(x),
+                     Size(constants) + (job.weight_grads ? Size(weights) : 0));
+  if (Size(*grads) == 0) MergeEqualGroups(job, constants, weights);
+  runner.Run(LRNJAX_KERNEL(PlanLrn), job, grads);
+}
+
 }  // namespace lrnjax

@@ -5,8 +5,8 @@
 // nothing is transposed, and every sum is a fresh one that sees only its own window.
 #pragma once
 
-#include "arrays.h"
 #include "job.h"
+#include "lanes.h"
 
 namespace {
 
@@ -16,35 +16,23 @@ using lrnjax::Axis;
 template <int before, int after>
 struct Reach {
   static constexpr bool kKnown = before >= 0;
-  static constexpr int kBefore = before, kAfter = after;
+  static constexpr int kBefore = before;
+  static constexpr int kAfter = after;
   using Mirrored = Reach<after, before>;
 };
 using AnyReach = Reach<-1, -1>;
 
-// The masks that keep a pack's first lanes.
-template <class F>
-struct FirstLanes {
-  static constexpr int kSize = Pack<F>::kSize;
-  Int<F> lanes[2 * kSize] = {};
-
-  constexpr FirstLanes() {
-    for (int i = 0; i < kSize; ++i) lanes[i] = -1;
-  }
-  INLINE const Int<F>* Get(int64_t count) const { return lanes + kSize - Min(count, kSize); }
-};
-template <class F>
-alignas(64) constexpr FirstLanes<F> kFirstLanes;
-
-// Follows a pack along one axis.
+// Follows a pack along one axis, and knows which of its lanes have which neighbours.
 template <class F>
 class Walker {
   static constexpr int kSize = Pack<F>::kSize;
+  static constexpr int64_t kLargestTable = 1 << 13;  // lanes, for the L1 cache
 
  public:
-  // Lanes of masks for each neighbour. A short axis has a table of them; a long one seldom needs
-  // any, and makes them as it goes.
+  // Lanes of masks for each tap. A short axis has a table of the masks for all its positions. A
+  // long one seldom needs a mask, and makes them for one pack at a time.
   static int64_t TableWidth(Axis axis) {
-    const bool is_short = axis.period <= (1 << 13) / (axis.before + 1 + axis.after);
+    const bool is_short = axis.period <= kLargestTable / (axis.before + 1 + axis.after);
     return (is_short ? CeilDiv(axis.period, kSize) * kSize : 0) + kSize;
   }
   static int64_t ScratchSize(Axis axis) {
@@ -56,20 +44,21 @@ class Walker {
       : axis_(axis),
         step_(kSize % axis.period),
         width_(TableWidth(axis)),
-        clear_begin_(axis.before * axis.stride),
-        clear_count_(Max(0, axis.period - axis.after * axis.stride - kSize + 1 - clear_begin_)),
+        interior_begin_(axis.before * axis.stride),
+        interior_size_(
+            Max(0, axis.period - axis.after * axis.stride - kSize + 1 - interior_begin_)),
         masks_(reinterpret_cast<Int<F>*>(scratch)) {
     scratch += ScratchSize(axis);
-    for (int64_t at = 0; width_ > kSize && at < width_; at += kSize) {
+    for (int64_t at = 0; HasTable() && at < width_; at += kSize) {
       MakeMasks(axis, at % axis.period, masks_ + at, width_);
     }
   }
 
-  // Whether the packs from `begin` to `end` need no masks to be made, as a known reach requires.
-  bool IsReady(int64_t begin, int64_t end) const {
-    if (width_ > kSize) return true;
-    const int64_t first = begin % axis_.period - clear_begin_;
-    return first >= 0 && static_cast<uint64_t>(first + end - begin - kSize) < clear_count_;
+  // Whether the packs from `begin` to `end` can be summed without making masks.
+  bool HasMasks(int64_t begin, int64_t end) const {
+    if (HasTable()) return true;
+    const int64_t first = begin % axis_.period - interior_begin_;
+    return first >= 0 && static_cast<uint64_t>(first + end - begin - kSize) < interior_size_;
   }
 
   INLINE void MoveTo(int64_t i) { at_ = i % axis_.period; }
@@ -81,7 +70,7 @@ class Walker {
     Pack<F> sum = load(i);
     if (kSquares) sum = sum * sum;
     const auto add = [&](Pack<F> v) ALWAYS_INLINE { sum = kSquares ? sum + v * v : sum + v; };
-    if (IsClear()) {
+    if (IsInterior()) {
       ForNeighbours<R>([&](int64_t d, int64_t) ALWAYS_INLINE { add(load(i + d * pitch)); });
     } else {
       const Int<F>* masks = R::kKnown ? masks_ + at_ : Masks();
@@ -95,15 +84,19 @@ class Walker {
   const Axis& axis() const { return axis_; }
 
   // Whether every lane of this pack has all its neighbours on the axis.
-  INLINE bool IsClear() const { return static_cast<uint64_t>(at_ - clear_begin_) < clear_count_; }
+  INLINE bool IsInterior() const {
+    return static_cast<uint64_t>(at_ - interior_begin_) < interior_size_;
+  }
 
   // This pack's masks: one for each tap, `pitch` apart.
   INLINE const Int<F>* TapMasks(int64_t& pitch) {
-    pitch = IsClear() ? 0 : width_;
-    return IsClear() ? kFirstLanes<F>.Get(kSize) : Masks();
+    pitch = IsInterior() ? 0 : width_;
+    return IsInterior() ? kFirstLanesTable<F>.lanes : Masks();
   }
 
  private:
+  INLINE bool HasTable() const { return width_ > kSize; }
+
   // Calls f(d, n) for each neighbour but the element itself, where n is its place in the window.
   template <class R, class Function>
   INLINE void ForNeighbours(Function f) const {
@@ -119,8 +112,8 @@ class Walker {
   }
 
   INLINE const Int<F>* Masks() {
-    if (width_ > kSize) return masks_ + at_;
-    if (at_ < made_at_ || at_ > good_until_) {  // they hold while the pack stays within one row
+    if (HasTable()) return masks_ + at_;
+    if (at_ < made_at_ || at_ > good_until_) {  // masks stay valid within one step of the axis
       MakeMasks(axis_, at_, masks_, width_);
       made_at_ = at_;
       good_until_ = Max(at_, at_ - at_ % axis_.stride + axis_.stride - kSize);
@@ -128,30 +121,32 @@ class Walker {
     return masks_;
   }
 
-  static __attribute__((noinline)) void MakeMasks(Axis axis, int64_t at, Int<F>* masks,
-                                                  int64_t width) {
+  // Writes the masks of the pack at position `at`: one for each tap, `width` apart.
+  static NOINLINE void MakeMasks(Axis axis, int64_t at, Int<F>* masks, int64_t width) {
     Int<F> index[kSize];
     for (int i = 0; i < kSize; ++i) index[i] = i;
     for (int64_t i = axis.period; i < kSize; ++i) index[i] = index[i - axis.period];
     const Mask<F> lanes = Load(index);
-    const auto from = [&](int64_t lane) ALWAYS_INLINE {
+    const auto lanes_from = [&](int64_t lane) ALWAYS_INLINE {
       return lanes > static_cast<Int<F>>(Max(0, Min(lane, kSize)) - 1);
     };
     for (int64_t d = -axis.before; d <= axis.after; ++d, masks += width) {
       // Neighbour d is on the axis for the lanes from `begin` to `end`, and again a period later.
       const int64_t begin = -Min(d, 0) * axis.stride - at;
       const int64_t end = axis.period - Max(d, 0) * axis.stride - at;
-      const Mask<F> later = Drop(from(end + axis.period), from(begin + axis.period));
-      Store(masks, Drop(from(end), from(begin)) | later);
+      const Mask<F> later = Drop(lanes_from(end + axis.period), lanes_from(begin + axis.period));
+      Store(masks, Drop(lanes_from(end), lanes_from(begin)) | later);
     }
   }
 
   const Axis axis_;
   const int64_t step_, width_;
-  const int64_t clear_begin_;  // the positions from here, so many of them, need no mask
-  const uint64_t clear_count_;
+  // The positions at which a pack needs no mask.
+  const int64_t interior_begin_;
+  const uint64_t interior_size_;
   Int<F>* const masks_;
-  int64_t at_ = 0, made_at_ = 0, good_until_ = -1;
+  int64_t at_ = 0;                         // the pack's position within the period
+  int64_t made_at_ = 0, good_until_ = -1;  // without a table, the positions that `masks_` serves
 };
 
 // A window along one axis, or a box along two.
@@ -163,12 +158,12 @@ class Window {
   }
 
   INLINE Window(const Axis* axes, bool mirrored, F*& scratch)
-      : outer_(Side(Outer(axes), mirrored), scratch),
-        inner_(Side(axes[kAxes - 1], mirrored), scratch),
+      : outer_(MirroredIf(Outer(axes), mirrored), scratch),
+        inner_(MirroredIf(axes[kAxes - 1], mirrored), scratch),
         outer_stride_(axes[0].stride) {}
 
-  bool IsReady(int64_t begin, int64_t end) const {
-    return inner_.IsReady(begin, end) && (kAxes == 1 || outer_.IsReady(begin, end));
+  bool HasMasks(int64_t begin, int64_t end) const {
+    return inner_.HasMasks(begin, end) && (kAxes == 1 || outer_.HasMasks(begin, end));
   }
 
   // Calls body(i) for each pack from `begin` to `end`, with the window moved there.
@@ -199,11 +194,12 @@ class Window {
   // keep(pack) clears the lanes whose neighbour is beyond the end of an axis.
   template <class Function>
   INLINE void ForEachTap(int64_t i, int64_t pitch, Function f) {
-    const Axis &rows = outer_.axis(), &columns = inner_.axis();
+    const Axis& rows = outer_.axis();
+    const Axis& columns = inner_.axis();
     const int64_t height = kAxes == 2 ? rows.before + 1 + rows.after : 1;
     const int64_t width = columns.before + 1 + columns.after;
     const int64_t first = i - rows.before * rows.stride - columns.before * pitch;
-    if (inner_.IsClear() && (kAxes == 1 || outer_.IsClear())) {
+    if (inner_.IsInterior() && (kAxes == 1 || outer_.IsInterior())) {
       for (int64_t r = 0; r < height; ++r) {
         for (int64_t c = 0; c < width; ++c) {
           f(r * width + c, first + r * rows.stride + c * pitch,
@@ -212,7 +208,8 @@ class Window {
       }
       return;
     }
-    int64_t row_pitch = 0, column_pitch = 0;
+    int64_t row_pitch = 0;
+    int64_t column_pitch = 0;
     const Int<F>* row_masks = kAxes == 2 ? outer_.TapMasks(row_pitch) : nullptr;
     const Int<F>* column_masks = inner_.TapMasks(column_pitch);
     for (int64_t r = 0; r < height; ++r) {
@@ -226,10 +223,10 @@ class Window {
   }
 
  private:
-  // A missing axis is a long one, which needs no masks. (GCC 12.2 miscompiles Axis{1, 1, 0, 0} for
-  // AVX-512, into four ones.)
+  // A 1-D window gets a dummy outer axis, long enough to have no table of masks. (It cannot be
+  // Axis{1, 1, 0, 0}: for AVX-512, GCC 12.2 miscompiles that into four ones.)
   static Axis Outer(const Axis* axes) { return kAxes == 2 ? axes[0] : Axis{1, INT32_MAX, 0, 0}; }
-  static Axis Side(Axis a, bool mirrored) {
+  static Axis MirroredIf(Axis a, bool mirrored) {
     return mirrored ? Axis{a.stride, a.period, a.after, a.before} : a;
   }
 

@@ -1,14 +1,32 @@
-// The block's steps that stay within a pixel, each one short loop over a chunk in the L1 cache.
+// The fused LRN-pool's steps that stay within a pixel. Each is one short loop over a chunk in the
+// L1 cache, and copies members to locals, so that stores cannot force reloads.
 //
 // A chunk is flat, so a few channels waste no lanes. It starts at a pixel, so one table gives each
 // element's channel and another its bias.
 #pragma once
 
-#include "arrays.h"
-#include "pool/rows.h"
+#include "constant_grads.h"
+#include "pool/images.h"
 #include "power.h"
 
 namespace {
+
+// LRN's window over the channels of a chunk.
+template <class F>
+struct ChannelWindow {
+  const Int<F>* channel;  // of each element
+  Int<F> channels, before, after;
+
+  INLINE ChannelWindow Mirrored() const { return {channel, channels, after, before}; }
+
+  // Calls f(j, mask) for each neighbour j of the pack at i. The mask says which lanes have it.
+  template <class Function>
+  INLINE void ForNeighbours(int64_t i, Function f) const {
+    const Mask<F> of_lanes = Load(channel + i);
+    for (Int<F> d = before; d > 0; --d) f(i - d, of_lanes > d - 1);
+    for (Int<F> d = 1; d <= after; ++d) f(i + d, of_lanes < channels - d);
+  }
+};
 
 template <class F>
 class Stages {
@@ -18,33 +36,36 @@ class Stages {
  public:
   const int64_t size;  // elements in a chunk, at most
 
-  Stages(const PoolJob& job, Scratch& scratch)
+  Stages(const PoolJob& job, int64_t group, Scratch& scratch)
       : size(ChunkPixels(job) * job.channels),
         job_(job),
-        before_(Min(job.before, job.channels - 1)),
-        after_(Min(job.after, job.channels - 1)),
+        group_(group),
+        a_(Constant(lrnjax::kA)),
+        beta_(Constant(lrnjax::kBeta)),
+        k_(Constant(lrnjax::kK)),
+        power_(beta_),
         channel_(scratch.Take<Int<F>>(size)),
         bias_(scratch.Take<F>(size)),
-        ratios_(TakeWithMargins(scratch)),
-        u_(TakeWithMargins(scratch)),
-        d_(TakeWithMargins(scratch)) {}
+        ratios_(scratch.Take<F>(size, Max(job.before, job.after))),
+        u_(scratch.Take<F>(size, Max(job.before, job.after))),
+        d_(scratch.Take<F>(size, Max(job.before, job.after))) {}
 
-  // LRN's input, and the cotangent of its result and then of its input. Forward, d is spare.
+  // LRN's input.
   F* u() const { return u_; }
+  // The cotangent of LRN's result. The forward pass may use it for anything.
   F* d() const { return d_; }
 
-  void SetGroup(int64_t group) {
-    const F* constants = static_cast<const F*>(job_.constants) + 3 * group;
-    a_ = constants[0], beta_ = constants[1], k_ = constants[2];
-    const F* bias = static_cast<const F*>(job_.bias);
+  // Must be called before any step.
+  void FillTables() const {
+    const F* bias = Array<F>(job_.bias, group_, job_.channels).data;
     for (int64_t i = 0, c = 0; i < size + kSize; ++i, c = c + 1 < job_.channels ? c + 1 : 0) {
       channel_[i] = static_cast<Int<F>>(c);
-      bias_[i] = bias ? bias[group * job_.channels + c] : F(-0.0);
+      bias_[i] = bias ? bias[c] : F(-0.0);  // adding -0 keeps the sign of a zero
     }
   }
 
   // relu(x + bias), for the n elements from `at`.
-  NOINLINE void Activate(const Row& x, int64_t at, int64_t n, F* to) const {
+  NOINLINE void Activate(const PixelRow& x, int64_t at, int64_t n, F* to) const {
     const P floor = Splat<F>(job_.relu ? 0 : -kInfinity<F>);
     x.Get(at, n, to, [floor, bias = bias_](int64_t i, P v) ALWAYS_INLINE {
       v = v + Load(bias + i);
@@ -53,102 +74,134 @@ class Stages {
   }
 
   // LRN of u. `to` must not be u, which later windows still read.
-  NOINLINE void Normalize(int64_t n, F* to, Upcoming upcoming) const {
-    const F* u = u_;
-    const bool may_be_zero = k_ < kLeast<F>;
-    WithGain(beta_, [&](auto gain) ALWAYS_INLINE {
-      ForScales(n, [&](int64_t i, P scale) ALWAYS_INLINE {
-        upcoming.Fetch(i);
-        P power = gain(scale);
-        if (__builtin_expect(may_be_zero, 0)) power = Drop(IsZero(scale), power);
-        Store(to + i, Load(u + i) * power);
-      });
-    });
+  void Normalize(int64_t n, F* to, Upcoming upcoming) const {
+    WithPower([&](auto power) { MultiplyByPower(power, n, to, upcoming); });
   }
 
-  // Takes the cotangent d back through LRN and ReLU.
-  void Backpropagate(int64_t n, F* to, Upcoming first, Upcoming second) const {
-    Terms(n, first), Gradient(n, to, second);
+  // Takes the cotangent d back through LRN and ReLU. If `constant_grads` is not null, adds the
+  // chunk's share of the gradients of a, beta and k to it.
+  void Backpropagate(int64_t n, F* to, double* constant_grads, Upcoming first,
+                     Upcoming second) const {
+    WithPower([&](auto power) {
+      constant_grads ? StoreRatios<true>(power, n, constant_grads, first)
+                     : StoreRatios<false>(power, n, nullptr, first);
+    });
+    Gradient(n, to, second);
   }
 
  private:
-  F* TakeWithMargins(Scratch& scratch) const {
-    const int64_t margin = CeilDiv(Max(before_, after_), 16) * 16;
-    return reinterpret_cast<F*>(reinterpret_cast<uintptr_t>(scratch.Take<F>(size + 2 * margin)) +
-                                margin * sizeof(F));
+  F Constant(lrnjax::LrnConstant which) const {
+    return Array<F>(job_.constants, group_, lrnjax::kConstants).data[which];
   }
 
-  // Calls add(j, mask) for each neighbour j of the pack at i. The mask says which lanes have it.
   template <class Function>
-  static INLINE void ForNeighbours(int64_t i, Mask<F> channel, Int<F> channels, Int<F> before,
-                                   Int<F> after, Function add) {
-    for (Int<F> d = before; d > 0; --d) add(i - d, channel > d - 1);
-    for (Int<F> d = 1; d <= after; ++d) add(i + d, channel < channels - d);
+  INLINE void WithPower(Function f) const {
+    UsualPower<F>::Fits(beta_, k_) ? f(UsualPower<F>{}) : f(power_);
   }
 
-  // Calls f(i, scale) for each pack. A scale is summed a round early, so that its loads overlap the
-  // long chain of products in f.
+  ChannelWindow<F> Window() const {
+    return {channel_, static_cast<Int<F>>(job_.channels), static_cast<Int<F>>(job_.before),
+            static_cast<Int<F>>(job_.after)};
+  }
+
+  // Calls f(i, sum of squares, scale) for each pack. A window is summed an iteration early, so that
+  // its loads overlap the long chain of products in f.
   template <class Function>
   INLINE void ForScales(int64_t n, Function f) const {
-    const Int<F>*channel = channel_, channels = job_.channels, before = before_, after = after_;
-    const F *u = u_, a = a_, k = k_;
-    const auto scale_at = [&](int64_t i) ALWAYS_INLINE {
+    const ChannelWindow<F> window = Window();
+    const F* u = u_;
+    const F a = a_;
+    const F k = k_;
+    const auto squares_at = [&](int64_t i) ALWAYS_INLINE {
       P sum = Load(u + i) * Load(u + i);
-      ForNeighbours(i, Load(channel + i), channels, before, after,
-                    [&](int64_t j, Mask<F> m) ALWAYS_INLINE {
-                      const P v = Select(m, Load(u + j), P{});
-                      sum = sum + v * v;
-                    });
+      window.ForNeighbours(i, [&](int64_t j, Mask<F> has_it) ALWAYS_INLINE {
+        const P v = Select(has_it, Load(u + j), P{});
+        sum = sum + v * v;
+      });
+      // 0 times squares that overflowed is still 0.
       if (__builtin_expect(a == 0, 0)) sum = Drop(sum == kInfinity<F>, sum);
-      return k + a * sum;
+      return sum;
     };
     P next{};
     for (int64_t i = -kSize; i < n; i += kSize) {
-      const P scale = next;
-      if (i + kSize < n) next = scale_at(i + kSize);
-      if (i >= 0) f(i, scale);
+      const P squares = next;
+      if (i + kSize < n) next = squares_at(i + kSize);
+      if (i >= 0) f(i, squares, k + a * squares);
     }
   }
 
-  // d becomes d * scale^-beta, and the ratios u / scale. Their product could underflow.
-  NOINLINE void Terms(int64_t n, Upcoming upcoming) const {
+  template <class AnyPower>
+  NOINLINE void MultiplyByPower(AnyPower power, int64_t n, F* to, Upcoming upcoming) const {
     const F* u = u_;
-    F *d = d_, *ratios = ratios_;
-    const bool may_be_zero = k_ < kLeast<F>;
-    WithGain(beta_, [&](auto gain) ALWAYS_INLINE {
-      ForScales(n, [&](int64_t i, P scale) ALWAYS_INLINE {
-        upcoming.Fetch(i);
-        P power = gain(scale), ratio = Load(u + i) / scale;
-        if (__builtin_expect(may_be_zero, 0)) {
-          power = Drop(IsZero(scale), power), ratio = Drop(IsZero(scale), ratio);
-        }
-        Store(d + i, Load(d + i) * power);
-        Store(ratios + i, ratio);
-      });
+    ForScales(n, [&](int64_t i, P, P scale) ALWAYS_INLINE {
+      upcoming.Fetch(i);
+      Store(to + i, power.Times(Load(u + i), scale));
     });
   }
 
+  // Multiplies d by scale^-beta, and stores u / scale apart, since their product could underflow.
+  template <bool kGrads, class AnyPower>
+  NOINLINE void StoreRatios(AnyPower power, int64_t n, double* constant_grads,
+                            Upcoming upcoming) const {
+    const F* u = u_;
+    F* d = d_;
+    F* ratios = ratios_;
+    ConstantGrads<F> grads;
+    ForScales(n, [&](int64_t i, P squares, P scale) ALWAYS_INLINE {
+      upcoming.Fetch(i);
+      P log2;
+      P x = Load(u + i);
+      P direct = power.Times(Load(d + i), scale, kGrads ? &log2 : nullptr);
+      P ratio = power.Over(x, scale);
+      Store(d + i, direct);
+      Store(ratios + i, ratio);
+      if constexpr (kGrads) {
+        if (n - i < kSize) {  // the lanes beyond the chunk hold anything
+          const Mask<F> inside = FirstLanes<F>(n - i);
+          x = Keep(inside, x);
+          direct = Keep(inside, direct);
+          ratio = Keep(inside, ratio);
+          squares = Keep(inside, squares);
+        }
+        grads.Add(x, direct, ratio, log2);
+        // Where the squares overflowed, the ratio is 0 and so is the term.
+        grads.of_a += Products(direct, ratio * Drop(squares == kInfinity<F>, squares));
+      }
+    });
+    if (kGrads) grads.AddTo(constant_grads, beta_);
+  }
+
+  // The gradient of u, from what StoreRatios left. It is 0 where ReLU cut u off.
   NOINLINE void Gradient(int64_t n, F* to, Upcoming upcoming) const {
-    const Int<F>*channel = channel_, channels = job_.channels, before = before_, after = after_;
-    const F *u = u_, *d = d_, *ratios = ratios_, factor = -2 * a_ * beta_;
-    const F cut = job_.relu ? 0 : __builtin_nan("");  // the value of u that passes no gradient
+    const ChannelWindow<F> window = Window().Mirrored();
+    const F* u = u_;
+    const F* d = d_;
+    const F* ratios = ratios_;
+    const F factor = -2 * a_ * beta_;
+    const F cut_off = job_.relu ? 0 : __builtin_nan("");  // no u equals NaN
     for (int64_t i = 0; i < n; i += kSize) {
       upcoming.Fetch(i);
       const P weight = factor * Load(u + i);
-      P sum = Load(d + i) + Load(d + i) * (Load(ratios + i) * weight);
-      ForNeighbours(i, Load(channel + i), channels, after, before,
-                    [&](int64_t j, Mask<F> m) ALWAYS_INLINE {
-                      sum = Select(m, sum + Load(d + j) * (Load(ratios + j) * weight), sum);
-                    });
-      Store(to + i, Select(Load(u + i) == cut, P{}, sum));
+      P sum = Load(d + i);
+      if (__builtin_expect(factor != 0, 1)) {  // else a neighbour that is not finite has no effect
+        sum = sum + Load(d + i) * (Load(ratios + i) * weight);
+        window.ForNeighbours(i, [&](int64_t j, Mask<F> has_it) ALWAYS_INLINE {
+          sum = Select(has_it, sum + Load(d + j) * (Load(ratios + j) * weight), sum);
+        });
+      }
+      Store(to + i, Select(Load(u + i) == cut_off, P{}, sum));
     }
   }
 
   const PoolJob& job_;
-  const int64_t before_, after_;
+  const int64_t group_;
+  const F a_, beta_, k_;
+  const Power<F> power_;
   Int<F>* const channel_;
-  F *const bias_, *const ratios_, *const u_, *const d_;
-  F a_ = 0, beta_ = 0, k_ = 0;
+  F* const bias_;
+  F* const ratios_;
+  F* const u_;
+  F* const d_;
 };
 
 }  // namespace

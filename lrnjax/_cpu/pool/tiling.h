@@ -1,9 +1,10 @@
-// How the block's work is cut up. A tile is a rectangle of one image's result, and a task is some
-// consecutive tiles. A row of a tile is taken in chunks: a few whole pixels, for the L1 cache.
+// How the fused LRN-pool's work is cut up. A tile is a rectangle of one image's result, and a task
+// is some consecutive tiles. A row of a tile is taken in chunks: a few whole pixels, which fit in
+// the L1 cache.
 #pragma once
 
+#include "lanes.h"
 #include "pool/pool.h"
-#include "simd.h"
 
 namespace {
 
@@ -12,13 +13,7 @@ using lrnjax::PoolJob;
 
 constexpr int64_t kChunk = 768;         // elements in a chunk, unless one pixel has more
 constexpr int64_t kTileRow = 1 << 15;   // elements of x under a tile's row, for the L2 cache
-constexpr int64_t kTasksPerThread = 8;  // at most, so that a slow thread holds up little
 constexpr int64_t kTilesPerThread = 2;  // at least; neighbours repeat each other's edges
-
-struct Range {
-  int64_t begin, end;
-  INLINE int64_t Size() const { return end - begin; }
-};
 
 // Part i of `parts` nearly equal parts of `length`.
 INLINE Range Part(int64_t i, int64_t parts, int64_t length) {
@@ -41,6 +36,11 @@ INLINE Range OutputsOf(const PoolAxis& axis, Range inputs) {
   const int64_t first = CeilDiv(Max(0, inputs.begin + axis.before - axis.size + 1), axis.stride);
   return {Min(axis.outputs, first),
           Min(axis.outputs, (inputs.end - 1 + axis.before) / axis.stride + 1)};
+}
+
+// The first output whose window holds no input before this one.
+INLINE int64_t FirstOutputFrom(const PoolAxis& axis, int64_t input) {
+  return input == 0 ? 0 : OutputsOf(axis, {0, input}).end;
 }
 
 // At most how many inputs lie under so many consecutive outputs, and the reverse.
@@ -66,10 +66,12 @@ class PoolTiling {
     across_ = Max(CeilDiv(job.columns.inputs * job.channels, kTileRow), CeilDiv(per_image, rows));
     across_ = Min(across_, columns);
     down_ = Min(CeilDiv(per_image, across_), rows);
-    tasks_ = Min(images_ * down_ * across_, CeilDiv(kTasksPerThread * job.threads, job.groups));
+    tasks_ =
+        Min(images_ * down_ * across_, CeilDiv(lrnjax::kTasksPerThread * job.threads, job.groups));
   }
 
   int64_t TasksPerGroup() const { return tasks_; }
+  int64_t GroupOf(int64_t task) const { return task / tasks_; }
   int64_t MostColumns() const { return CeilDiv(columns_, across_); }
 
   template <class Function>
@@ -77,27 +79,34 @@ class PoolTiling {
     const int64_t per_image = down_ * across_;
     const Range tiles = Part(task % tasks_, tasks_, images_ * per_image);
     for (int64_t i = tiles.begin; i < tiles.end; ++i) {
-      f(Tile{task / tasks_ * images_ + i / per_image, Part(i / across_ % down_, down_, rows_),
+      f(Tile{GroupOf(task) * images_ + i / per_image, Part(i / across_ % down_, down_, rows_),
              Part(i % across_, across_, columns_)});
     }
   }
 
  private:
   const int64_t images_, rows_, columns_;
-  int64_t down_, across_, tasks_;
+  int64_t down_, across_;  // tiles in an image
+  int64_t tasks_;
 };
 
-INLINE int64_t ChunkPixels(const PoolJob& job) { return Max(1, kChunk / job.channels); }
+INLINE int64_t ChunkPixels(const PoolJob& job) {
+  return Max(1, Min(kChunk / job.channels, job.columns.inputs));
+}
 
 // Calls f(chunk, at, n) for each chunk of these pixels: the n elements from `at`, counted from the
-// first pixel.
+// pixel `origin`.
 template <class Function>
-INLINE void ForChunks(const PoolJob& job, Range pixels, Function f) {
+INLINE void ForChunks(const PoolJob& job, Range pixels, int64_t origin, Function f) {
   const int64_t step = ChunkPixels(job);
   for (int64_t i = pixels.begin; i < pixels.end; i += step) {
     const Range chunk{i, Min(i + step, pixels.end)};
-    f(chunk, (i - pixels.begin) * job.channels, chunk.Size() * job.channels);
+    f(chunk, (i - origin) * job.channels, chunk.Size() * job.channels);
   }
+}
+template <class Function>
+INLINE void ForChunks(const PoolJob& job, Range pixels, Function f) {
+  ForChunks(job, pixels, pixels.begin, f);
 }
 
 // Calls f(count, channel) to cover a pixel with groups of vectors, where `count` is a constant.
@@ -106,7 +115,10 @@ template <int kLanes, class Function>
 INLINE void ForVectors(int64_t channels, Function f) {
   int64_t c = 0;
   for (; c + 3 * kLanes < channels; c += 4 * kLanes) f(std::integral_constant<int, 4>{}, c);
-  if (c + kLanes < channels) f(std::integral_constant<int, 2>{}, c), c += 2 * kLanes;
+  if (c + kLanes < channels) {
+    f(std::integral_constant<int, 2>{}, c);
+    c += 2 * kLanes;
+  }
   if (c < channels) f(std::integral_constant<int, 1>{}, c);
 }
 
@@ -115,13 +127,15 @@ class Scratch {
  public:
   explicit Scratch(void* memory) : memory_(reinterpret_cast<uintptr_t>(memory)) {}
 
-  // Elements in whole packs, with one to spare, since loops run over their ends.
-  static int64_t Padded(int64_t count) { return CeilDiv(count, 64) * 64 + 64; }
+  // Rounds up to whole packs, with one to spare, since loops run over their ends.
+  static int64_t Padded(int64_t count) { return (CeilDiv(count, kWidestPack) + 1) * kWidestPack; }
 
+  // Room for `count` elements, and for `margin` more on each side.
   template <class T>
-  T* Take(int64_t count) {
-    T* const start = reinterpret_cast<T*>(memory_ + bytes_);
-    bytes_ += Padded(count) * sizeof(T);
+  T* Take(int64_t count, int64_t margin = 0) {
+    const int64_t aligned_margin = CeilDiv(margin, 16) * 16;
+    T* const start = reinterpret_cast<T*>(memory_ + bytes_ + aligned_margin * sizeof(T));
+    bytes_ += Padded(count + 2 * aligned_margin) * sizeof(T);
     return start;
   }
   int64_t Bytes() const { return bytes_; }
