@@ -13,6 +13,9 @@ from lrnjax._ops.l2.op import L2
 
 SPLITS_BATCH: Final = True
 _LONGEST_NORM = 256**2  # the kernel sums in two levels of 256 terms, while `xla` sums in a tree
+# The kernel's lanes hold one contiguous norm, or strided ones side by side. Below these, most idle.
+_SHORTEST_NORM = 3
+_FEWEST_NORMS = 16
 
 
 def refusal(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
@@ -24,10 +27,15 @@ def refusal(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
 
 
 def drawback(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
-    length = math.prod(x.shape[axis] for axis in op.axes)
-    return (
-        f"it is less accurate for a norm of {length} elements" if length > _LONGEST_NORM else None
-    )
+    sizes = _settings(op, x, target)
+    length, stride = sizes["length"], sizes["stride"]
+    if length > _LONGEST_NORM:
+        return f"it is less accurate for a norm of {length} elements"
+    if stride == 1 and length < _SHORTEST_NORM:
+        return f"it is slower for a norm of {length} contiguous elements"
+    if 1 < stride < _FEWEST_NORMS:
+        return f"it is slower with only {stride} norms side by side"
+    return None
 
 
 def forward(op: L2, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
@@ -55,7 +63,7 @@ def backward(
     return {}, dx
 
 
-def _settings(op: L2, x: jax.Array, target: Target) -> dict[str, Any]:
+def _settings(op: L2, x: jax.Array | jax.ShapeDtypeStruct, target: Target) -> dict[str, Any]:
     return {
         "batch": _cpu.batch_of(op, target),
         "stride": math.prod(x.shape[op.axes[-1] :][1:]),

@@ -10,10 +10,13 @@ import jax.numpy as jnp
 from lrnjax import _cpu
 from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.op import Gradients, Residuals, Target
-from lrnjax._ops.pool.op import Pool
+from lrnjax._ops.pool.op import Pool, PoolWindow
 
 SPLITS_BATCH: Final = True
+_CONSTANTS = ("lrn.a", "lrn.beta", "lrn.k")
 _LARGEST_WINDOW = 128  # the kernel adds LRN's window one by one, while `xla` doubles partial sums
+_MOST_OVERLAP = 40  # likewise for pooling: each input looks at every window that holds it
+_VECTOR = 8  # with fewer channels, some of the kernel's lanes are idle
 
 
 def refusal(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
@@ -23,14 +26,25 @@ def refusal(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
         return f"it pools over 1 or 2 axes, and this call over {len(op.windows)}"
     if op.axes[-1] != -1:
         return "the channel axis and the pooled axes must be the last axes of x"
-    if target.wrt - {"bias"}:
-        return "it has no gradient for alpha, beta or k"
     return None
 
 
 def drawback(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     size = op.lrn.windows[0].size
-    return f"it is slower for a window of {size} channels" if size > _LARGEST_WINDOW else None
+    if size > _LARGEST_WINDOW:
+        return f"it is slower for a window of {size} channels"
+    channels = x.shape[op.channel_axis]
+    if channels == 1:
+        return "it is slower with only 1 channel"
+    overlap = max(_overlap(window, x.shape[window.axis]) for window in op.windows)
+    if overlap > (_MOST_OVERLAP if channels >= _VECTOR else _MOST_OVERLAP // 2):
+        return f"it is slower where {overlap} pooling windows overlap along an axis"
+    return None
+
+
+def _overlap(window: PoolWindow, length: int) -> int:
+    """The most windows that hold one input."""
+    return min(-(-window.size // window.stride), window.output_length(length))
 
 
 def forward(op: Pool, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
@@ -49,10 +63,16 @@ def backward(
     target: Target,
 ) -> tuple[Gradients, jax.Array]:
     winner, pooled = residuals if op.pool_first else (*residuals, None)
-    dx, dbias = _call(
-        "pool_backward", [x, op.bias if wrt else None], op, target, x, g, winner, pooled
-    )
-    return {"bias": dbias} if wrt else {}, dx
+    # The kernel gives the gradients in one array: of all the constants or none, then of the bias.
+    constants = () if wrt.isdisjoint(_CONSTANTS) else _CONSTANTS
+    entry = "pool_backward_with_constants" if constants else "pool_backward"
+    count = len(constants) + (x.shape[op.channel_axis] if "bias" in wrt else 0)
+    grads_type = jax.ShapeDtypeStruct((count,), statistic_dtype(x.dtype)) if wrt else None
+    dx, grads = _call(entry, [x, grads_type], op, target, x, g, winner, pooled)
+    dop = {name: grads[i] for i, name in enumerate(constants) if name in wrt}
+    if "bias" in wrt:
+        dop["bias"] = grads[len(constants) :]
+    return dop, dx
 
 
 def _call(
