@@ -1,6 +1,8 @@
-"""The block on every implementation, against the float64 oracle."""
+"""The fused LRN-pool on every implementation, against the float64 oracle."""
 
 import functools
+import itertools
+import math
 import re
 
 import flax.linen as nn
@@ -12,12 +14,14 @@ import pytest
 import lrnjax
 from lrnjax import conventions
 from lrnjax._core import chunks
+from lrnjax._ops.pool.api import _fitted
+from lrnjax._ops.pool.op import PoolWindow
 from tests import oracle
-from tests.family import QUICKLY
+from tests.family import QUICKLY, shapes
 from tests.support import skip_if_refused
 
 NAN, INF = np.nan, np.inf
-block = lrnjax.local_response_norm_pool
+lrn_pool = lrnjax.local_response_norm_pool
 
 in_both_orders = pytest.mark.parametrize("pool_first", [False, True], ids=["lrn", "pool first"])
 on_fast_forms = pytest.mark.parametrize(
@@ -27,7 +31,7 @@ on_fast_forms = pytest.mark.parametrize(
 
 def step(size, **kwargs):
     def run(x, bias, g):
-        y, pullback = jax.vjp(lambda x, bias: block(x, size, bias=bias, **kwargs), x, bias)
+        y, pullback = jax.vjp(lambda x, bias: lrn_pool(x, size, bias=bias, **kwargs), x, bias)
         return y, *pullback(g)
 
     return run
@@ -41,7 +45,7 @@ def check(implementation, x, size=4, *, bias="random", **kwargs):
     shape = oracle.lrn_pool(x, size, bias=bias, **kwargs).shape
     g = (1 + abs(oracle.random(shape, seed=2))).astype(x.dtype)
     f = jax.jit(step(size, implementation=implementation, **kwargs), compiler_options=QUICKLY)
-    with skip_if_refused(implementation, block, x, size, **kwargs):
+    with skip_if_refused(implementation, lrn_pool, x, size, **kwargs):
         results = f(x, bias, g)
     assert results[0].dtype == results[1].dtype == x.dtype
     expected = oracle.lrn_pool_all(x, g, size, bias=bias, **kwargs)
@@ -67,7 +71,9 @@ GEOMETRIES = {
     ),
     "three axes": ((2, 4, 5, 6, 3), {"window_shape": (2, 3, 3), "strides": (2, 1, 2)}),
     "an axis after": ((3, 6, 7, 2), {"axis": 0}),
-    "over 256 taps": ((1, 21, 19, 2), {"window_shape": (17, 19), "strides": (2, 1)}),
+    "ceil_mode past the input": ((2, 2, 2, 8), {"ceil_mode": True}),
+    "wider than the input": ((1, 5, 4, 8), {"window_shape": (1000, 7), "padding": "SAME"}),
+    "over 256 taps": ((1, 21, 19, 8), {"window_shape": (17, 19), "strides": (2, 1)}),
 }
 
 
@@ -101,7 +107,7 @@ def test_a_batch_that_xla_takes_in_chunks(axis, monkeypatch):
     monkeypatch.setattr(chunks, "_LEAST", 1)
     x = oracle.random((4, 7, 6, 5))
     y, dx, _ = check("xla", x, axis=axis)
-    f = functools.partial(block, size=4, alpha=2.0, axis=axis, implementation="xla")
+    f = functools.partial(lrn_pool, size=4, alpha=2.0, axis=axis, implementation="xla")
     assert "while" in jax.jit(f).lower(x).as_text() or jax.default_backend() != "cpu"
     g = oracle.random(y.shape, seed=1)
     tangent = jax.jit(lambda x, v: jax.jvp(f, [x], [v])[1])(x, dx)
@@ -163,19 +169,50 @@ def test_empty_arrays(shape):
 def test_it_is_flaxs_max_pool_of_lrn(pooling):
     x = oracle.random((2, 6, 7, 8))
     expected = nn.max_pool(np.float32(oracle.lrn(x, alpha=2.0)), **pooling)
-    oracle.assert_close(block(x, alpha=2.0, **pooling), expected)
+    oracle.assert_close(lrn_pool(x, alpha=2.0, **pooling), expected)
+
+
+def test_ceil_mode_keeps_a_window_larger_than_the_input():
+    x = np.float32([[1, 2], [3, 4]])[..., None]
+    oracle.assert_close(lrn_pool(x, alpha=0, ceil_mode=True), [[[4]]])
+
+
+def test_every_small_geometry_keeps_its_windows_when_it_is_shrunk():
+    def windows(length, size, stride, before, count):
+        starts = [i * stride - before for i in range(count)]
+        return [range(max(start, 0), min(start + size, length)) for start in starts]
+
+    checked = 0
+    for length, size, stride, before, after in itertools.product(range(1, 5), *[range(9)] * 4):
+        if not (size and stride) or (count := (before + length + after - size) // stride + 1) < 1:
+            continue
+        if all(expected := windows(length, size, stride, before, count)):
+            w = _fitted(PoolWindow(-2, size, stride, before, after), length, ceil_mode=False)
+            assert windows(length, w.size, w.stride, w.before, w.output_length(length)) == expected
+            assert w.size <= count * length and w.stride <= length
+            checked += 1
+    assert checked > 5000
+
+
+@pytest.mark.parametrize(("window", "strides"), [(1000, 1), (40_000, 1), (40_000, 20_000)])
+def test_memory_follows_the_input_and_not_the_window(window, strides):
+    pooling = {"window_shape": (window, window), "strides": strides, "padding": "SAME"}
+    x = jax.ShapeDtypeStruct((1, 16, 16, 8), "float32")
+    g = jax.eval_shape(functools.partial(lrn_pool, **pooling), x)
+    lowered = jax.jit(step(5, implementation="xla", **pooling)).lower(x, None, g)
+    assert max(map(math.prod, shapes(lowered.as_text("hlo")))) <= 16 * x.size
 
 
 def test_an_int_serves_every_axis():
     x = oracle.random((2, 6, 7, 8))
     expected = oracle.lrn_pool(x, strides=(3, 3), padding=[(1, 1), (1, 1)])
     for padding in (1, (1, 1)):
-        oracle.assert_close(block(x, strides=3, padding=padding), expected)
+        oracle.assert_close(lrn_pool(x, strides=3, padding=padding), expected)
 
 
 def test_it_takes_a_convention():
     x, settings = oracle.random((2, 9, 7, 7)), conventions.caffe(5, alpha=2.0)
-    oracle.assert_close(block(x, **settings), oracle.lrn_pool(x, 5, alpha=2.0, axis=1))
+    oracle.assert_close(lrn_pool(x, **settings), oracle.lrn_pool(x, 5, alpha=2.0, axis=1))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
@@ -183,7 +220,7 @@ def test_it_takes_a_convention():
 def test_xla_has_no_scatter_and_stays_small(platform, window, stride):
     pooling = {"window_shape": (window,) * 2, "strides": stride, "implementation": "xla"}
     x = jax.ShapeDtypeStruct((1, 400, 400, 8), "float32")
-    g = jax.eval_shape(functools.partial(block, **pooling), x)
+    g = jax.eval_shape(functools.partial(lrn_pool, **pooling), x)
     traced = jax.jit(step(5, **pooling)).trace(x, None, g)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "scatter" not in text and text.count("\n") < 1500
@@ -193,7 +230,7 @@ def test_xla_has_no_scatter_and_stays_small(platform, window, stride):
     ("kwargs", "error", "message"),
     [
         ({"window_shape": (8, 3)}, ValueError, "window_shape must fit in the padded input, got a"),
-        ({"window_shape": (8, 3), "ceil_mode": True}, ValueError, "window_shape must fit"),
+        ({"window_shape": (9, 3), "ceil_mode": True}, ValueError, "less than the stride of 2, got"),
         ({"window_shape": 3}, ValueError, "window_shape must have one length for each of 1 to 3"),
         ({"window_shape": (2,) * 4}, ValueError, "1 to 3 pooled axes, such as (3, 3), got (2, 2,"),
         ({"window_shape": (0, 3)}, ValueError, "window_shape must be at least 1, got 0"),
@@ -214,4 +251,4 @@ def test_xla_has_no_scatter_and_stays_small(platform, window, stride):
 )
 def test_bad_arguments(kwargs, error, message):
     with pytest.raises(error, match=re.escape(message)):
-        block(np.ones((2, 7, 7, 4), np.float32), **kwargs)
+        lrn_pool(np.ones((2, 7, 7, 4), np.float32), **kwargs)

@@ -1,5 +1,8 @@
 """The block against PyTorch's separate calls, live."""
 
+import functools
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -54,3 +57,24 @@ def test_values_and_gradients(
     actual, pullback = jax.vjp(block, x, bias)
     for ours, theirs in zip((actual, *pullback(g)), expected, strict=True):
         oracle.assert_close(ours, theirs.numpy())
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_every_small_geometry(torch, ceil_mode):
+    """lrnjax pools the same elements as PyTorch, and refuses the same windows."""
+    for length, window, stride in itertools.product(range(1, 7), range(1, 7), range(1, 5)):
+        x = oracle.random((2, length), seed=length)
+        for padding in range(window // 2 + 1):
+            pooling = {"strides": stride, "padding": padding, "ceil_mode": ceil_mode}
+            ours = functools.partial(
+                lrnjax.local_response_norm_pool, x, 1, alpha=0, axis=0, window_shape=(window,)
+            )
+            try:
+                expected = torch.nn.functional.max_pool2d(
+                    torch.tensor(x[:, None]), (1, window), stride, (0, padding), 1, ceil_mode
+                )
+            except RuntimeError:
+                with pytest.raises(ValueError, match="window_shape must fit"):
+                    ours(**pooling)
+            else:
+                oracle.assert_close(ours(**pooling), expected.numpy()[:, 0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -152,24 +153,38 @@ def check_pooling(
 
 
 def _fitted(window: PoolWindow, length: int, ceil_mode: bool) -> PoolWindow:
-    """`window`, with the end padding that its last position needs."""
+    """Checks that `window` has positions along an axis of `length`, each of which holds some x."""
     size, stride, before, after = window.size, window.stride, window.before, window.after
     if ceil_mode:  # a window that would start in the end padding is dropped
-        window = PoolWindow(window.axis, size, stride, before, min(after + stride, size) - 1)
+        window = dataclasses.replace(window, after=min(after + stride, size) - 1)
     if jax.export.is_symbolic_dim(length):
         return window
-    if size > before + length + after:
+    if (outputs := window.output_length(length)) < 1:
+        overhang = f", or with ceil_mode overhang it by less than the stride of {stride}"
         raise ValueError(
-            f"window_shape must fit in the padded input, got a window of {size} for axis "
-            f"{window.axis}, whose length is {length} with padding {(before, after)}"
+            f"window_shape must fit in the padded input{overhang if ceil_mode else ''}, "
+            f"got a window of {size} for axis {window.axis}, whose length is {length} "
+            f"with padding {(before, after)}"
         )
-    end = (window.output_length(length) - 1) * stride + size - before
-    if length == 0 or before >= size or end - size >= length:
+    if length == 0 or before >= size or (outputs - 1) * stride - before >= length:
         raise ValueError(
             f"padding must leave part of x in every window, got {(before, after)} for a window "
             f"of {size} on axis {window.axis}, whose length is {length}"
         )
-    return PoolWindow(window.axis, size, stride, before, max(end - length, 0))
+    return _without_needless_padding(window, length, outputs)
+
+
+def _without_needless_padding(window: PoolWindow, length: int, outputs: int) -> PoolWindow:
+    """The smallest window whose positions hold the same elements, so that cost follows the input.
+
+    They are the same if the first position ends, and the last one starts, where it did within x.
+    """
+    first_end = min(window.size - window.before, length)
+    last_start = max((outputs - 1) * window.stride - window.before, 0)
+    stride = min(window.stride, length)
+    before = (outputs - 1) * stride - last_start
+    size = before + first_end
+    return PoolWindow(window.axis, size, stride, before, max(last_start + size - length, 0))
 
 
 def _bias(value: Any, channels: int) -> jax.Array:
