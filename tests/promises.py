@@ -34,7 +34,7 @@ def _divisive(kernel, x, weights, axis=-1, **options):
 
 def _l2(kernel, x, axis=-1, **options):
     axes = _axes(x, axis)
-    adjacent = not axes or max(axes) - min(axes) < len(axes)
+    adjacent = bool(axes) and max(axes) - min(axes) < len(axes)
     return adjacent and (kernel == "native" or math.prod(x.shape[a] for a in axes) <= 8192)
 
 

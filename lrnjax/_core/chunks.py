@@ -32,12 +32,12 @@ def chunk_length(op: Op, shape: tuple[int, ...], target: Target) -> int | None:
 
 
 def map_chunks(
-    step: Callable[..., tuple[Any, Gradients]], op: Op, length: int, *arrays: jax.Array
-) -> tuple[Any, Gradients]:
-    """`step(*arrays)`, which gives arrays with the batch axes of `x`, and sums over those axes."""
+    step: Callable[..., tuple[Gradients, Any]], op: Op, length: int, *arrays: jax.Array
+) -> tuple[Gradients, Any]:
+    """`step(*arrays)`, which gives sums over the batch, and arrays with the batch axes of `x`."""
     first = op.axes[0]
     batch = arrays[0].shape[:first]
     chunks = [v.reshape(-1, length, *v.shape[first:]) for v in arrays]
-    results, gradients = lax.map(lambda parts: step(*parts), chunks)
+    gradients, results = lax.map(lambda parts: step(*parts), chunks)
     results = jax.tree.map(lambda v: v.reshape(*batch, *v.shape[2:]), results)
-    return results, {name: v.sum(0) for name, v in gradients.items()}
+    return {name: v.sum(0) for name, v in gradients.items()}, results

@@ -28,23 +28,3 @@ def one_if_zero(v: jax.Array) -> jax.Array:
 def along_axis(vector: jax.Array, x: jax.Array, axis: int) -> jax.Array:
     """`vector`, with axes of length 1 added so that it lies along the negative `axis` of `x`."""
     return lax.expand_dims(vector, [a for a in range(-x.ndim, 0) if a != axis])
-
-
-def sum_squares_twice(
-    x: jax.Array, axes: tuple[int, ...], *, branch: bool
-) -> tuple[jax.Array, jax.Array]:
-    """`(Σ (factor * x)², factor)`, for a power of two that keeps the squares within range.
-
-    A first sum chooses the factor. With `branch`, the second is taken only if it is needed.
-    """
-
-    def sum_squares(v: jax.Array) -> jax.Array:
-        return jnp.sum(v * v, axes, keepdims=True)
-
-    huge = 2.0 ** (jnp.finfo(x.dtype).maxexp * 5 // 8)
-    first = sum_squares(x)
-    factor = jnp.where(first > huge, 1 / huge, jnp.ones_like(first))
-    factor = jnp.where(first < 1 / huge, huge, factor)
-    if not branch:
-        return sum_squares(x * factor), factor
-    return lax.cond(jnp.any(factor != 1), lambda: sum_squares(x * factor), lambda: first), factor

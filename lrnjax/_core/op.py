@@ -77,7 +77,10 @@ class Op(abc.ABC):
 
 
 class Backend(Protocol):
-    """A module that computes one operator. Unless it is a `Kernel`, it is ordinary JAX code."""
+    """A module that computes one operator. Unless it is a `Kernel`, it is ordinary JAX code.
+
+    Such code gets a 16-bit `x` and `g` as float32, and the core rounds `y` and `dx`.
+    """
 
     def refusal(self, op: Any, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
         """Why it cannot run this call."""

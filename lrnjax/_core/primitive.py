@@ -21,7 +21,8 @@ import jax
 
 from lrnjax._core import jax_compat, sharding
 from lrnjax._core.dispatch import Request, choose, differentiable_backend
-from lrnjax._core.op import Backend, Op, Residuals, Target
+from lrnjax._core.numerics import widen
+from lrnjax._core.op import Backend, Kernel, Op, Residuals, Target
 
 Step = Literal["value", "forward", "backward", "tangent"]
 Arrays = Sequence[jax.Array]
@@ -85,13 +86,18 @@ def _run(call: _Call, backend: Backend, target: Target, *operands: jax.Array) ->
     if 0 in x.shape:
         types = _result_types(*map(jax.typeof, operands), call=call)
         return [jax_compat.zeros(t) for t in types]
+
+    # JAX code gets 16-bit arrays widened once, so that its derivatives too are rounded only once.
+    def given(v: jax.Array) -> jax.Array:
+        return v if isinstance(backend, Kernel) else widen(v)
+
     if call.step in ("value", "forward"):
-        y, residuals = backend.forward(op, x, save=call.step == "forward", target=target)
-        return [y, *residuals] if call.step == "forward" else [y]
+        y, residuals = backend.forward(op, given(x), save=call.step == "forward", target=target)
+        return [y.astype(x.dtype), *(residuals if call.step == "forward" else ())]
 
     def backward(g: jax.Array) -> Arrays:
-        dop, dx = backend.backward(op, x, residuals, g, wrt=target.wrt, target=target)
-        return [(dop | {"x": dx})[name] for name in call.wrt]
+        dop, dx = backend.backward(op, given(x), residuals, given(g), wrt=target.wrt, target=target)
+        return [(dop | {"x": dx.astype(x.dtype)})[name] for name in call.wrt]
 
     if call.step == "backward":
         return backward(*linear)

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -32,6 +33,30 @@ def test_values_and_gradients_with_no_primitive_and_no_custom_rule(name):
     program = str(jax.make_jaxpr(f)(x, p))
     assert "response_norm[" not in program and "custom_" not in program
     assert_all_close(run(with_gradients(f), x, p, g), expected_step(name, SHAPE))
+
+
+@every_case
+def test_bfloat16_derivatives_are_rounded_once(name):
+    """Autodiff adds up several terms for each element, in reverse mode and in forward mode."""
+    x, p, _ = arguments(name, SHAPE)
+    x, v = x.astype(jnp.bfloat16), oracle.random(SHAPE, jnp.bfloat16, seed=5)
+
+    def y_of(f, x):
+        return jax.tree.leaves(f(x, p))[0]
+
+    def gradient(f, x, g):
+        return jax.vjp(functools.partial(y_of, f), x)[1](g)
+
+    def tangent(f, x, v):
+        return jax.jvp(functools.partial(y_of, f), [x], [v])[1]
+
+    f, formula = function(name, "plain"), CASES[name].plain
+    g = oracle.random(jax.eval_shape(functools.partial(y_of, f), x).shape, jnp.bfloat16, seed=6)
+    with jax.numpy_dtype_promotion("standard"):
+        expected_dx = in_float64(functools.partial(gradient, formula), x, g)
+        expected_dy = in_float64(functools.partial(tangent, formula), x, v)
+    assert_all_close(run(functools.partial(gradient, f), x, g), expected_dx)
+    assert_all_close(run(functools.partial(tangent, function(name, None)), x, v), expected_dy)
 
 
 def test_the_backward_pass_alone():

@@ -11,7 +11,6 @@ import lrnjax
 from lrnjax import _cpu
 from lrnjax._core.op import Target
 from lrnjax._ops.grn import api, xla
-from lrnjax._ops.grn.norm import safe_norm
 from tests import oracle
 
 SHAPE = (2, 5, 3, 4)
@@ -157,14 +156,13 @@ def test_squares_beyond_float32_in_the_forms_for_other_platforms(platform):
     check_each_image(run(*hard_sizes()), expected_step(*hard_sizes(), epsilon=0))
 
 
-def test_the_gpus_norm_in_float64_inside_shard_map(x64):
-    sizes = np.array([[1], [1e-240], [3e37], [1e300], [np.inf], [np.nan]])
-    x = oracle.random((6, 40), np.float64)
-    mesh = jax.make_mesh((2,), ("a",), axis_types=(jax.sharding.AxisType.Auto,))
-    norm = functools.partial(safe_norm, axes=(-1,), target=Target("cuda"))
-    run = jax.jit(jax.shard_map(norm, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P("a")))
-    expected = np.linalg.norm(x, axis=1, keepdims=True) * sizes
-    np.testing.assert_allclose(run(x * sizes), expected, rtol=1e-14)
+@pytest.mark.parametrize("implementation", ["xla", "plain"])
+def test_norms_whose_sum_overflows(implementation):
+    x, ones = np.full((1, 8, 8, 32), 2e36, np.float32), np.ones(32, np.float32)
+    y = lrnjax.global_response_norm(x, 1.0, 0.0, implementation=implementation)
+    oracle.assert_close(y, 2 * x)
+    if implementation == "xla":
+        check("xla", x, ones, 0 * ones, abs(oracle.random(x.shape)))
 
 
 def test_squares_beyond_float16(backend):

@@ -35,6 +35,16 @@ def test_axes(implementation, shape, axis):
     check_l2(implementation, oracle.random(shape), axis=axis)
 
 
+@pytest.mark.parametrize("implementation", [None, "plain"])
+def test_no_axes_leave_each_element_alone(implementation):
+    x = np.float32([0, 3, 0, -8, 1e30, 0.125])
+    f = functools.partial(lrnjax.l2_normalize, axis=(), epsilon=0.25, implementation=implementation)
+    y, norm = f(x, return_norm=True)
+    np.testing.assert_array_equal(y, [0, 1, 0, -1, 1, 0.5])
+    np.testing.assert_array_equal(norm, abs(x))
+    oracle.assert_close(jax.grad(lambda x: f(x).sum())(x), [4, 0, 4, 0, 0, 4])
+
+
 def test_a_large_epsilon_clamps_some_norms(implementation):
     x = oracle.random((64, 4))
     assert 10 < (np.linalg.norm(x, axis=1) < 1.8).sum() < 54
@@ -65,6 +75,7 @@ def test_squares_beyond_float64(implementation, x64):
     ("dtype", "epsilon", "slope"),
     [("float16", 1e-12, 0), ("float16", 0.25, 4), ("float32", 1e-12, 1e12), ("float32", 0, 0)],
 )
+@pytest.mark.parametrize("implementation", ["xla", "plain", "native", "pallas"], indirect=True)
 def test_an_all_zero_pixel(implementation, axis, dtype, epsilon, slope):
     x = jnp.zeros((3, 3), dtype)
     f = functools.partial(

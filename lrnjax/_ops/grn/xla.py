@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lrnjax._core.numerics import along_axis, one_if_zero, widen
+from lrnjax._core.norm import scaled_norm
+from lrnjax._core.numerics import along_axis, one_if_zero
 from lrnjax._core.op import Gradients, Residuals, Target
-from lrnjax._ops.grn.norm import safe_norm
 from lrnjax._ops.grn.op import GRN
 
 
@@ -18,11 +18,12 @@ def refusal(op: GRN, x: jax.ShapeDtypeStruct, target: Target) -> None:
 
 def forward(op: GRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
     gamma, beta = (along_axis(v, x, op.channel_axis) for v in (op.gamma, op.beta))
-    norm = safe_norm(_counted(op, x), op.spatial_axes, target)
+    scaled, factor = scaled_norm(_counted(op, x), op.spatial_axes, target)
+    norm = scaled / factor
     gain = 1 + gamma * (norm / _divisor(op, norm))
     if op.mask is not None:
         gain = jnp.where(_ignored(op.mask, x), lax.stop_gradient(gain), gain)
-    return (widen(x) * gain + beta).astype(x.dtype), (norm,)
+    return x * gain + beta, (norm,)
 
 
 def backward(
@@ -40,14 +41,15 @@ def backward(
     """
     (norm,) = residuals
     kept = x if op.mask is None else jnp.where(_ignored(op.mask, x), 0.0, x)
-    sum_gx = jnp.sum(widen(g) * widen(kept), op.spatial_axes, keepdims=True)
+    sum_gx = jnp.sum(g * kept, op.spatial_axes, keepdims=True)
 
     gamma, divisor = along_axis(op.gamma, x, op.channel_axis), _divisor(op, norm)
-    relative, drelative = norm / divisor, gamma * sum_gx
-    dnorm = (drelative - jnp.mean(drelative * relative, op.channel_axis, keepdims=True)) / divisor
-    unit = _counted(op, x) * (1 / one_if_zero(norm))
-    dx = widen(g) * (1 + gamma * relative) + unit * jnp.where(norm == 0, 0.0, dnorm)
-    return parameter_grads(op, norm, sum_gx, widen(g)), dx.astype(x.dtype)
+    relative = norm / divisor
+    direct = gamma * (sum_gx / divisor)  # divide first, so that the mean cannot overflow
+    dnorm = direct - jnp.mean(direct * relative, op.channel_axis, keepdims=True)
+    unit = _counted(op, x) / one_if_zero(norm)
+    dx = g * (1 + gamma * relative) + unit * jnp.where(norm == 0, 0.0, dnorm)
+    return parameter_grads(op, norm, sum_gx, g), dx
 
 
 def parameter_grads(op: GRN, norm: jax.Array, sum_gx: jax.Array, g: jax.Array) -> Gradients:
@@ -58,12 +60,16 @@ def parameter_grads(op: GRN, norm: jax.Array, sum_gx: jax.Array, g: jax.Array) -
 
 
 def _divisor(op: GRN, norm: jax.Array) -> jax.Array:
-    return one_if_zero(jnp.mean(norm, op.channel_axis, keepdims=True) + op.epsilon)
+    """The mean norm plus epsilon. Large norms are divided before their sum could overflow."""
+    channels, large = norm.shape[op.channel_axis], norm > 1
+    low = jnp.mean(jnp.where(large, 0.0, norm), op.channel_axis, keepdims=True)
+    high = jnp.sum(jnp.where(large, norm / channels, 0.0), op.channel_axis, keepdims=True)
+    return one_if_zero(low + high + op.epsilon)
 
 
 def _counted(op: GRN, x: jax.Array) -> jax.Array:
     """`x` where it counts towards the norm, and 0 elsewhere."""
-    return widen(x if op.mask is None else jnp.where(jnp.broadcast_to(op.mask, x.shape), x, 0.0))
+    return x if op.mask is None else jnp.where(jnp.broadcast_to(op.mask, x.shape), x, 0.0)
 
 
 def _ignored(mask: jax.Array, x: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, TypedDict, Unpack, overload
 
 import jax
+import jax.numpy as jnp
 
 from lrnjax._core import autodiff, checks
 from lrnjax._core.checks import ArrayLike, Ints
@@ -55,7 +56,7 @@ def l2_normalize(
 
     Args:
         x: An array of rank 1 or more, taken as in `local_response_norm`.
-        axis: The axis or axes that the norm is over.
+        axis: The axis or axes that the norm is over. With `()`, each element is alone.
         epsilon: The least divisor, at least 0.
         return_norm: Also return `‖x‖₂`, not clamped, at least float32 and differentiable. The
             axes in `axis` are kept with length 1.
@@ -75,7 +76,7 @@ def l2_normalize(
 
 def make_l2_op(x: jax.Array | jax.ShapeDtypeStruct, axis: Ints, epsilon: float) -> L2:
     """Checks the arguments, and describes the call."""
-    return L2(
-        tuple(sorted(checks.axes("axis", axis, x.ndim))),
-        checks.number("epsilon", epsilon, minimum=0, dtype=statistic_dtype(x.dtype)),
-    )
+    axes = checks.axes("axis", axis, x.ndim, allow_empty=True)
+    epsilon = checks.number("epsilon", epsilon, minimum=0, dtype=statistic_dtype(x.dtype))
+    inverse_fits = epsilon * float(jnp.finfo(x.dtype).max) >= 1
+    return L2(tuple(sorted(axes)), epsilon, 1 / epsilon if inverse_fits else 0.0)

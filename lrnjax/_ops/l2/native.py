@@ -21,6 +21,8 @@ _FEWEST_NORMS = 16
 def refusal(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     if reason := _cpu.refusal(x, target):
         return reason
+    if not op.axes:
+        return "it needs at least one axis"
     if any(x.shape[axis] > 1 for axis in range(op.axes[0], op.axes[-1]) if axis not in op.axes):
         return f"its axes must be adjacent, got {tuple(axis % x.ndim for axis in op.axes)}"
     return None
@@ -56,7 +58,7 @@ def backward(
     target: Target,
 ) -> tuple[Gradients, jax.Array]:
     (norm,) = residuals
-    slope = float(op.slope_at_zero(x.dtype))
+    slope = op.slope_at_zero
     (dx,) = _cpu.call(
         "l2_backward", [x], x, g, norm, slope_at_zero=slope, **_settings(op, x, target)
     )

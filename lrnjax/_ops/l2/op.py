@@ -6,8 +6,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.op import Backend, Op
@@ -19,6 +17,7 @@ class L2(Op):
 
     norm_axes: tuple[int, ...]  # negative, in order
     epsilon: float
+    slope_at_zero: float = 0.0  # the derivative at an all-zero input
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -34,7 +33,3 @@ class L2(Op):
 
         # With no window there is nothing to convolve, so "conv" is another name for "xla".
         return {"native": native, "pallas": pallas, "xla": xla, "conv": xla}
-
-    def slope_at_zero(self, dtype: np.dtype) -> float:
-        """The derivative at an all-zero input: `1 / epsilon`, or 0 if `dtype` cannot hold that."""
-        return 1 / self.epsilon if self.epsilon * float(jnp.finfo(dtype).max) >= 1 else 0.0

@@ -110,7 +110,7 @@ def _normalize(
         return y, norm / factor
     (g,) = cotangent
     along = jnp.where(norm < least, np.float32(0), jnp.sum(g * y, axis))
-    slope = jnp.where(norm == 0, np.float32(op.slope_at_zero(values[0].dtype)), inverse * factor)
+    slope = jnp.where(norm == 0, np.float32(op.slope_at_zero), inverse * factor)
     return (g - y * for_each_channel(along)) * for_each_channel(slope), norm / factor
 
 

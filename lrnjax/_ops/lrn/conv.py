@@ -8,20 +8,19 @@ LRN's weights are all 1. `divisive_norm` runs the same code with its own.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lrnjax._core.numerics import widen
 from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._ops.lrn import padding
 from lrnjax._ops.lrn.formulas import (
-    constant_grads,
-    input_grad,
-    rescaled_terms,
+    gradients,
     scale_of,
+    terms_in_range,
     times_power,
     zero_if_infinite,
 )
@@ -35,10 +34,9 @@ def refusal(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> None:
 def forward(op: LRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
     if op.padding != "zeros":
         return padding.forward(forward, op, x, save, target)
-    wide = widen(x)
-    energy = correlate(wide * wide, _weights(op, wide), op.windows, target.platform)
+    energy = _correlate(x * x, op.weights, op.windows, target.platform)
     scale = scale_of(energy, op.a, op.k)
-    return times_power(x, scale, op.beta).astype(x.dtype), (scale,)
+    return times_power(x, scale, op.beta), (scale,)
 
 
 def backward(
@@ -53,31 +51,22 @@ def backward(
     (scale,) = residuals or forward(op, x, save=True, target=target)[1]
     if op.padding != "zeros":
         return padding.backward(backward, op, x, scale, g, wrt, target)
-    weights, squares = _weights(op, scale), zero_if_infinite(jnp.square(widen(x)))
-
-    def energy(weights: jax.Array) -> jax.Array:
-        return correlate(squares, weights, op.windows, target.platform)
-
-    def spread(v: jax.Array) -> jax.Array:
-        """x reaches every scale whose window holds it: the same correlation, mirrored."""
-        return correlate(v, jnp.flip(weights), op.mirrored_windows, target.platform)
-
-    dop = constant_grads(op, x, g, scale, wrt, lambda: energy(weights))
+    correlate = functools.partial(_correlate, platform=target.platform)
+    dop, dx = gradients(op, x, g, scale, wrt, correlate)
     if "weights" in wrt:
-        transposed = jax.linear_transpose(energy, weights)
-        parts = [transposed(t)[0] / (2 * factor) for t, factor in rescaled_terms(op, x, g, scale)]
+        squares = zero_if_infinite(x * x)
+        transposed = jax.linear_transpose(lambda w: correlate(squares, w, op.windows), op.weights)
+        parts = [transposed(t)[0] / (2 * factor) for t, factor in terms_in_range(op, x, g, scale)]
         dop["weights"] = sum(parts[1:], parts[0])
-    return dop, input_grad(op, x, g, scale, spread)
+    return dop, dx
 
 
-def _weights(op: LRN, like: jax.Array) -> jax.Array:
-    return jnp.ones([w.size for w in op.windows], like.dtype) if op.weights is None else op.weights
-
-
-def correlate(
-    v: jax.Array, weights: jax.Array, windows: Sequence[Window], platform: str
+def _correlate(
+    v: jax.Array, weights: jax.Array | None, windows: Sequence[Window], platform: str
 ) -> jax.Array:
     """Zero-padded correlation along the windows' axes, with one filter for every other index."""
+    if weights is None:
+        weights = jnp.ones([w.size for w in windows], v.dtype)
     pads = {w.axis: (w.before, w.after) for w in windows}
     axes = range(-v.ndim, 0)
     kernel = jnp.expand_dims(weights, [axis for axis in axes if axis not in pads])

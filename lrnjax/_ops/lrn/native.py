@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from lrnjax import _cpu
 from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.op import Gradients, Residuals, Target
-from lrnjax._ops.lrn import padding
+from lrnjax._ops.lrn import banded, padding
 from lrnjax._ops.lrn.op import LRN
 
 SPLITS_BATCH: Final = True
@@ -30,6 +30,9 @@ def refusal(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
 def drawback(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     if op.weights is None and op.taps > _LARGEST_WINDOW:
         return f"it is slower for a window of {op.taps} elements"
+    # The product's fixed work takes as long as 48 weights here, and 4 multiplications as one.
+    if op.taps > 48 + banded.cost(op, x, target) / 4:
+        return f"a matrix product is faster for {op.taps} weights"
     return None
 
 

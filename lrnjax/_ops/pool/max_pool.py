@@ -28,17 +28,16 @@ _Candidate: TypeAlias = tuple[jax.Array, Any]  # values, and the taps that they 
 
 
 def max_pool(
-    v: jax.Array, windows: tuple[PoolWindow, ...], *, store: bool = False
+    v: jax.Array, windows: tuple[PoolWindow, ...], *, force_padding: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """Each window's maximum, and its row-major index in the padded window.
 
-    `store` keeps XLA on a CPU from computing `v` again for each tap. With jax 0.10 it ignores a
-    barrier, but it does store a padded array, so this also adds a column that no window holds.
+    `force_padding` adds a column that no window holds, which makes XLA on a CPU store `v`.
     """
     dtype = winner_dtype(windows)
     lengths = [w.output_length(v.shape[w.axis]) for w in windows]
-    edges = {w.axis: (w.before, w.after + (store and w is windows[-1])) for w in windows}
-    v = _pad(lax.optimization_barrier(v) if store else v, edges, -np.inf)
+    edges = {w.axis: (w.before, w.after + (force_padding and w is windows[-1])) for w in windows}
+    v = _pad(v, edges, -np.inf)
     if math.prod(w.size for w in windows) <= _MOST_UNROLLED:
         taps = itertools.product(*(range(w.size) for w in windows))
         candidates = [
@@ -47,12 +46,11 @@ def max_pool(
         best, winner = functools.reduce(_first_maximum, candidates)
     else:
         best, winner = v, jnp.zeros_like(v, dtype)
-        for window, length, weight in [*zip(windows, lengths, _weights(windows), strict=True)][
-            ::-1
-        ]:
-            best, winner = _pool_by_doubling((best, winner), window, length, weight)
+        axes = list(zip(windows, lengths, _index_steps(windows), strict=True))
+        for window, length, index_step in reversed(axes):
+            best, winner = _pool_by_doubling((best, winner), window, length, index_step)
     winner = jnp.broadcast_to(winner, best.shape)
-    if any(w.before != 0 for w in windows):  # padding ties with a window that is all -inf
+    if any(w.before != 0 for w in windows):  # the padding must not win a window that is all -inf
         winner = jnp.where(best == -np.inf, _first_real_taps(best.shape, windows), winner)
     return best, winner
 
@@ -63,13 +61,15 @@ def _first_maximum(earlier: _Candidate, later: _Candidate) -> _Candidate:
     return jnp.where(keep, a, b), jnp.where(keep, a_tap, b_tap)
 
 
-def _pool_by_doubling(runs: _Candidate, window: PoolWindow, length: int, weight: int) -> _Candidate:
+def _pool_by_doubling(
+    runs: _Candidate, window: PoolWindow, length: int, index_step: int
+) -> _Candidate:
     """Each step doubles the run of taps that an element stands for. The last two may overlap."""
 
     def joined(shift: int, stride: int, count: int) -> _Candidate:
         step = [dataclasses.replace(window, stride=stride)]
         earlier, later = ([_strided(v, step, [i], [count]) for v in runs] for i in (0, shift))
-        return _first_maximum((earlier[0], earlier[1]), (later[0], later[1] + shift * weight))
+        return _first_maximum((earlier[0], earlier[1]), (later[0], later[1] + shift * index_step))
 
     width = 1
     while 2 * width < window.size:
@@ -79,8 +79,8 @@ def _pool_by_doubling(runs: _Candidate, window: PoolWindow, length: int, weight:
 
 def _first_real_taps(shape: Sequence[int], windows: tuple[PoolWindow, ...]) -> jax.Array:
     taps = (
-        weight * jnp.maximum(w.before - w.stride * _index(shape, w.axis), 0)
-        for w, weight in zip(windows, _weights(windows), strict=True)
+        index_step * jnp.maximum(w.before - w.stride * _index(shape, w.axis), 0)
+        for w, index_step in zip(windows, _index_steps(windows), strict=True)
     )
     return functools.reduce(operator.add, taps).astype(winner_dtype(windows))
 
@@ -89,12 +89,12 @@ def unpool(
     g: jax.Array, winner: jax.Array, windows: tuple[PoolWindow, ...], shape: Sequence[int]
 ) -> jax.Array:
     """The cotangent of an input of `shape`, from that of the maxima."""
-    windows = tuple(_with_useful_stride(w, g.shape[w.axis]) for w in windows)
+    windows = tuple(_ignore_stride_if_one_window(w, g.shape[w.axis]) for w in windows)
     if math.prod(map(_overlap, windows)) <= _MOST_UNROLLED:
         return _gather(g, winner, windows, shape)
     winner = winner.astype(np.int32)
-    for window, weight in zip(windows, _weights(windows), strict=True):
-        g, winner = _gather_in_a_loop(g, winner, window, weight, shape[window.axis])
+    for window, index_step in zip(windows, _index_steps(windows), strict=True):
+        g, winner = _gather_in_a_loop(g, winner, window, index_step, shape[window.axis])
     return g
 
 
@@ -121,7 +121,7 @@ def _gather(
             lax.expand_dims(_strided(v, unit, starts, lengths), phase_axes) for v in (g, winner)
         )
         taps = np.stack([p + w.stride * b for p, w, b in zip(phases, windows, backs, strict=True)])
-        index = np.tensordot(_weights(windows), taps, 1).astype(winner.dtype)
+        index = np.tensordot(_index_steps(windows), taps, 1).astype(winner.dtype)
         inside = (taps < sizes).all(0)
         hit = np.expand_dims(inside, other_axes) & (won == np.expand_dims(index, other_axes))
         terms.append(jnp.where(hit, part, 0))
@@ -133,9 +133,9 @@ def _gather(
 
 
 def _gather_in_a_loop(
-    g: jax.Array, winner: jax.Array, window: PoolWindow, weight: int, length: int
+    g: jax.Array, winner: jax.Array, window: PoolWindow, index_step: int, length: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Undoes the pooling along the outermost axis that is left, whose taps count `weight` each.
+    """Undoes the pooling along the outermost axis that is left, in a loop over overlapping windows.
 
     Windows that chose the same row chose the same tap in it, so the rest of `winner` carries over.
     """
@@ -150,8 +150,8 @@ def _gather_in_a_loop(
         part, won = (
             lax.dynamic_slice_in_dim(v, overlap - 1 - back, steps, axis) for v in (g, winner)
         )
-        rest = won - (_index(shape, axis + 1) + window.stride * back) * weight
-        hit = (rest >= 0) & (rest < weight)
+        rest = won - (_index(shape, axis + 1) + window.stride * back) * index_step
+        hit = (rest >= 0) & (rest < index_step)
         return (totals[0] + jnp.where(hit, part, 0), jnp.where(hit, rest, totals[1])), None
 
     start = jnp.zeros_like(g, shape=shape), jnp.full_like(winner, -1, shape=shape)
@@ -164,7 +164,7 @@ def _gather_in_a_loop(
     return g, winner
 
 
-def _with_useful_stride(window: PoolWindow, outputs: int) -> PoolWindow:
+def _ignore_stride_if_one_window(window: PoolWindow, outputs: int) -> PoolWindow:
     """A lone window overlaps no other, whatever its stride."""
     return dataclasses.replace(window, stride=window.size) if outputs == 1 else window
 
@@ -179,7 +179,7 @@ def _steps(window: PoolWindow, length: int) -> int:
     return (window.before + length - 1) // window.stride + 1
 
 
-def _weights(windows: Sequence[PoolWindow]) -> list[int]:
+def _index_steps(windows: Sequence[PoolWindow]) -> list[int]:
     """What one tap along each axis adds to a row-major index."""
     return [math.prod(w.size for w in windows[i + 1 :]) for i in range(len(windows))]
 

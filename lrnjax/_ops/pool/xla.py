@@ -1,14 +1,12 @@
-"""The block in ordinary JAX, for any layout and any pooling geometry."""
+"""The fused LRN-pool in ordinary JAX, for any layout and any pooling geometry."""
 
 from __future__ import annotations
-
-import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lrnjax._core.numerics import along_axis, widen
+from lrnjax._core.numerics import along_axis
 from lrnjax._core.op import Backend, Gradients, Residuals, Target
 from lrnjax._ops.lrn import xla as lrn_xla
 from lrnjax._ops.pool.chunks import in_chunks
@@ -25,15 +23,19 @@ def forward(
 ) -> tuple[jax.Array, Residuals]:
     """`lrn` is the back end for the normalization."""
 
-    def step(op: Pool, x: jax.Array) -> tuple[Residuals, Gradients]:
+    def step(op: Pool, x: jax.Array) -> tuple[Gradients, Residuals]:
         u = _relu(op, _with_bias(op, x), target)
-        normalize = functools.partial(lrn.forward, op.lrn, save=False, target=target)
-        store = target.platform == "cpu" and not (op.pool_first or target.partitioned)
-        pooled, winner = max_pool(u if op.pool_first else normalize(u)[0], op.windows, store=store)
-        y = (normalize(pooled)[0] if op.pool_first else pooled).astype(x.dtype)
-        return (y, winner, pooled)[: 2 + op.pool_first if save else 1], {}
+        if op.pool_first:
+            pooled, winner = max_pool(u, op.windows)
+            y, _ = lrn.forward(op.lrn, pooled, save=False, target=target)
+            return {}, (y, winner, pooled) if save else (y,)
+        v, _ = lrn.forward(op.lrn, u, save=False, target=target)
+        y, winner = max_pool(
+            _stored_on_a_cpu(v, target), op.windows, force_padding=_needs_padding_to_store(target)
+        )
+        return {}, (y, winner) if save else (y,)
 
-    (y, *residuals), _ = in_chunks(step, op, target, x)
+    _, (y, *residuals) = in_chunks(step, op, target, x)
     return y, tuple(residuals)
 
 
@@ -51,33 +53,40 @@ def backward(
 
     def step(
         op: Pool, x: jax.Array, g: jax.Array, winner: jax.Array, *pooled: jax.Array
-    ) -> tuple[jax.Array, Gradients]:
+    ) -> tuple[Gradients, jax.Array]:
         if op.pool_first:
-            z, u, dv = pooled[0], pooled[0], widen(g)
+            z, u, dv = pooled[0], pooled[0], g
         else:
             z = _with_bias(op, x)
-            u, dv = _relu(op, z, target), unpool(widen(g), winner, op.windows, x.shape)
-            if target.platform == "cpu":  # or XLA computes both again for each of LRN's taps
-                u, dv = lax.optimization_barrier(u), lax.optimization_barrier(dv)
+            u = _stored_on_a_cpu(_relu(op, z, target), target)
+            dv = _stored_on_a_cpu(unpool(g, winner, op.windows, x.shape), target)
         dlrn, du = lrn.backward(op.lrn, u, (), dv, wrt=constants, target=target)
-        if op.relu:  # from z, since a GPU would store u if this read it too
+        if op.relu:  # test z, not u, so that a GPU need not store u
             du = jnp.where(z <= 0, 0.0, du)
         dop = {f"lrn.{name}": dlrn[name] for name in constants}
         if "bias" in wrt:
             dop["bias"] = du.sum([axis for axis in range(-x.ndim, 0) if axis != op.channel_axis])
-        dx = unpool(du, winner, op.windows, x.shape) if op.pool_first else du
-        return dx.astype(x.dtype), dop
+        return dop, unpool(du, winner, op.windows, x.shape) if op.pool_first else du
 
-    dx, dop = in_chunks(step, op, target, x, g, *residuals)
-    return dop, dx
+    return in_chunks(step, op, target, x, g, *residuals)
+
+
+def _stored_on_a_cpu(v: jax.Array, target: Target) -> jax.Array:
+    """Keeps XLA on a CPU from computing `v` again for each tap that reads it."""
+    return lax.optimization_barrier(v) if target.platform == "cpu" else v
+
+
+def _needs_padding_to_store(target: Target) -> bool:
+    """jax 0.10 ignores that barrier before pooling. Padding a split axis would move its shards."""
+    return target.platform == "cpu" and not target.partitioned
 
 
 def _with_bias(op: Pool, x: jax.Array) -> jax.Array:
-    return widen(x) if op.bias is None else widen(x) + along_axis(op.bias, x, op.channel_axis)
+    return x if op.bias is None else x + along_axis(op.bias, x, op.channel_axis)
 
 
 def _relu(op: Pool, z: jax.Array, target: Target) -> jax.Array:
-    """Both forms keep a NaN. Under JAX's autodiff, only `where` has slope 0 at 0."""
+    """Both forms keep a NaN. A GPU would store `where`'s result, but only it has slope 0 at 0."""
     if not op.relu:
         return z
     return jnp.where(z <= 0, 0.0, z) if target.platform == "any" else jnp.maximum(z, 0.0)

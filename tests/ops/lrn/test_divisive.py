@@ -9,7 +9,6 @@ import pytest
 
 import lrnjax
 from lrnjax._core import chunks
-from lrnjax._ops.lrn import xla
 from tests import oracle
 
 
@@ -53,6 +52,8 @@ def check(implementation, x, sizes, axis, padding="zeros", beta=0.6, k=1.5):
         ((3, 2), (1, 2), "wrap"),
         ((9,), 2, "reflect"),
         ((3, 4), (0, 1), "reflect"),
+        ((4, 3), (1, 3), "symmetric"),
+        ((3, 4), (2, 1), "edge"),
     ],
     ids=str,
 )
@@ -66,7 +67,13 @@ def test_three_axes_and_many_weights(sizes, axis):
 
 
 @pytest.mark.parametrize(
-    ("padding", "scale"), [("zeros", [5, 14, 13]), ("wrap", [14, 14, 14]), ("reflect", [9, 14, 17])]
+    ("padding", "scale"),
+    [
+        ("zeros", [5, 14, 13]),
+        ("wrap", [14, 14, 14]),
+        ("reflect", [9, 14, 17]),
+        ("edge", [6, 14, 22]),
+    ],
 )
 def test_padding_worked_out_by_hand(padding, scale):
     x = np.float32([1, 2, 3])
@@ -116,14 +123,15 @@ def test_a_zero_scale_gives_zero_gradients(implementation, shape):
 
 
 def test_an_unknown_padding_is_refused():
-    with pytest.raises(ValueError, match="padding must be one of 'zeros', 'wrap', 'reflect', got"):
+    with pytest.raises(
+        ValueError, match="padding must be one of 'zeros', 'wrap', 'reflect', .* got"
+    ):
         lrnjax.divisive_norm(jnp.ones(4), jnp.ones(3), padding="SAME")
 
 
 @pytest.mark.parametrize("implementation", ["xla"], indirect=True)
 @pytest.mark.parametrize("padding", ["zeros", "wrap"])
 def test_a_batch_that_xla_takes_in_chunks(implementation, padding, monkeypatch):
-    monkeypatch.setattr(xla, "_MOST_UNCHUNKED", 0)
     monkeypatch.setattr(chunks, "CHUNK", 4 * 7 * 5 * 3)
     monkeypatch.setattr(chunks, "_LEAST", 1)
     x, kwargs = oracle.random((3, 2, 7, 5, 3)), {"axis": (2, 3), "padding": padding}

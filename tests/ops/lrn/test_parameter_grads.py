@@ -13,6 +13,7 @@ from lrnjax import _cpu
 from lrnjax._core.op import Target
 from lrnjax._ops.lrn import native
 from lrnjax._ops.lrn.divisive import make_divisive_op
+from lrnjax._ops.lrn.op import LRN, Window
 from tests import oracle
 
 pytestmark = pytest.mark.usefixtures("needs_native")
@@ -61,7 +62,8 @@ def inputs(shape):
 def test_every_tiling(monkeypatch, shape, axis, sizes, beta):
     x, g = inputs(shape)
     weights = np.abs(oracle.random(sizes, seed=2))
-    weighted = make_divisive_op(x, weights, beta, 1.5, axis, "zeros")
+    windows = [Window(a - x.ndim, (n - 1) // 2, n // 2) for a, n in zip(axis, sizes, strict=True)]
+    weighted = LRN(tuple(windows), 1.0, beta, 1.5, weights)
     box = dataclasses.replace(weighted, a=0.7, weights=None)
 
     def run(x, g):

@@ -1,0 +1,109 @@
+"""`divisive_norm` with many weights: the banded product, and windows wider than their axis."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import lrnjax
+from tests import oracle
+from tests.family import QUICKLY
+
+PADDINGS = ["zeros", "wrap", "reflect", "symmetric", "edge"]
+
+
+def step(x, weights, g, **kwargs):
+    y, pullback = jax.vjp(functools.partial(lrnjax.divisive_norm, **kwargs), x, weights)
+    return y, *pullback(g)
+
+
+def arguments(shape, sizes):
+    """A cotangent that leans towards x keeps the weights' sums from cancelling."""
+    x = oracle.random(shape)
+    return x, abs(oracle.random(sizes, seed=2)), oracle.random(shape, seed=1) + np.sign(x)
+
+
+def check(x, weights, g, implementation="xla", **kwargs):
+    """Checks y and both gradients, and returns the lowered program."""
+    f = functools.partial(step, implementation=implementation, **kwargs)
+    lowered = jax.jit(f).lower(x, weights, g)
+    y, gradients = oracle.divisive_step(x, g, weights, **kwargs)
+    actual = lowered.compile(QUICKLY)(x, weights, g)
+    for ours, expected in zip(actual, (y, gradients["x"], gradients["weights"]), strict=True):
+        oracle.assert_close(ours, expected)
+    return lowered.as_text()
+
+
+def is_banded(program):
+    return "stablehlo.case" in program or jax.default_backend() != "cpu"
+
+
+@pytest.mark.parametrize(
+    ("shape", "sizes", "axis", "padding"),
+    [
+        *[((8, 9, 24), (22,), -1, padding) for padding in PADDINGS],
+        ((8, 24, 9), (40,), 1, "zeros"),
+        ((6, 7, 8, 6), (4, 3, 10), (1, 2, 3), "zeros"),
+        ((6, 6, 8, 7), (10, 4), (1, 3), "reflect"),
+    ],
+    ids=str,
+)
+def test_the_banded_product(shape, sizes, axis, padding):
+    assert is_banded(check(*arguments(shape, sizes), axis=axis, padding=padding, beta=0.6))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("where", ["x", "g"])
+def test_a_bad_value_stays_in_its_window(where, bad):
+    x, weights, g = arguments((80, 64), (20,))
+    {"x": x, "g": g}[where][3, 30] = bad
+    f = jax.jit(functools.partial(step, implementation="xla"))
+    assert is_banded(f.lower(x, weights, g).as_text())
+    y, gradients = oracle.divisive_step(x, g, weights)
+    for ours, expected in zip(f(x, weights, g), (y, gradients["x"]), strict=False):
+        finite = np.isfinite(expected)
+        np.testing.assert_array_equal(np.isfinite(ours), finite)
+        oracle.assert_close(np.asarray(ours)[finite], expected[finite])
+
+
+@pytest.mark.parametrize(("size", "k"), [(1e16, 1.0), (1e-15, 0.0)])
+def test_huge_and_tiny_inputs(size, k):
+    x, weights, g = arguments((80, 24), (22,))
+    assert is_banded(check(x * np.float32(size), weights, g, beta=0.75, k=k))
+
+
+def test_forward_mode_and_a_sweep_of_weights():
+    x, weights, g = arguments((80, 24), (22,))
+    y, gradients = oracle.divisive_step(x, g, weights)
+    f = functools.partial(lrnjax.divisive_norm, implementation="xla")
+    tangent = jax.jit(lambda v: jax.jvp(f, (x, weights), (v, weights))[1])(x)
+    expected = np.vdot(gradients["x"], x) + np.vdot(gradients["weights"], weights)
+    assert np.vdot(np.float64(tangent), g) == pytest.approx(expected, rel=1e-5)
+    sweep = jax.jit(jax.vmap(f, (None, 0)))(x, np.stack([weights, 2 * weights]))
+    oracle.assert_close(sweep, [y, oracle.divisive(x, 2 * weights)])
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "name"), [(96, 5, "native"), (96, 161, "xla"), (384, 65, "native")]
+)
+def test_none_takes_the_product_where_the_window_fills_it(needs_native, channels, size, name):
+    x = jax.ShapeDtypeStruct((32, 27, 27, channels), "float32")
+    arguments = {"function": "divisive_norm", "weights": np.ones(size), "platform": "cpu"}
+    assert lrnjax.choose_implementation(x, **arguments).name == name
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize(("length", "size"), [(1, 4), (4, 8), (5, 23)])
+def test_a_window_wider_than_its_axis(padding, length, size):
+    check(*arguments((3, length), (size,)), implementation=None, padding=padding)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+def test_a_million_weights_make_no_larger_a_program(padding):
+    def lines(size):
+        x, weights = (jax.ShapeDtypeStruct(s, "float32") for s in [(4, 16), (size,)])
+        lowered = jax.jit(functools.partial(step, padding=padding)).lower(x, weights, x)
+        return lowered.as_text().count("\n")
+
+    assert lines(1_000_001) < 1.1 * lines(101)
