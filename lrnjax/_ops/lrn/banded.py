@@ -42,10 +42,11 @@ def cost(op: LRN, x: jax.Array | jax.ShapeDtypeStruct, target: Target) -> float:
 
 
 def forward(op: LRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
-    layout, squares = _Layout(op, x.shape), x * x
+    assert op.weights is not None
+    layout, weights, squares = _Layout(op, x.shape), op.weights, x * x
 
     def by_product() -> tuple[jax.Array, Residuals]:
-        energy = _convolve(layout.padded_images(squares), layout.matrix(op.weights), layout.pads)
+        energy = _convolve(layout.padded_images(squares), layout.matrix(weights), layout.pads)
         scale = op.k + layout.restored(energy)
         return times_power(x, scale, op.beta), (scale,)
 
@@ -62,6 +63,7 @@ def backward(
     wrt: frozenset[str],
     target: Target,
 ) -> tuple[Gradients, jax.Array]:
+    assert op.weights is not None
     (scale,) = residuals
     layout, terms = _Layout(op, x.shape), lifted_terms(op, x, g, scale)
 
