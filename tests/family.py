@@ -89,7 +89,7 @@ def plain_gdn(x, p):
     return x / jnp.sqrt(p["beta"].reshape(1, 1, 1, -1) + (x * x) @ p["gamma"])
 
 
-def block(implementations, *, pool_first=False, **traced):
+def lrn_pool(implementations, *, pool_first=False, **traced):
     pooling = {"window_shape": (3, 2), "strides": (2, 1), "padding": ((1, 1), (0, 1))}
     constants = {"alpha": 2.0, "k": 1.5}
 
@@ -148,8 +148,8 @@ CASES = {
         (3,),
         ("xla",),
     ),
-    "pool": block(("xla", *KERNELS)),
-    "pool_first": block(("xla",), pool_first=True, alpha=np.float32(2)),
+    "pool": lrn_pool(("xla", *KERNELS)),
+    "pool_first": lrn_pool(("xla",), pool_first=True, alpha=np.float32(2)),
 }
 
 

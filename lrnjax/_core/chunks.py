@@ -16,7 +16,7 @@ from jax import lax
 from lrnjax._core.op import Gradients, Op, Target
 
 CHUNK = 2**19  # elements of x in a chunk
-_LEAST = 2**15  # with fewer, the loop costs more than it saves
+_LEAST = 2**15  # in a chunk of fewer elements, the loop costs more than it saves
 
 
 def chunk_length(op: Op, shape: tuple[int, ...], target: Target) -> int | None:

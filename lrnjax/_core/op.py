@@ -26,9 +26,8 @@ class Target:
     exporting: bool = False  # for jax.export
     compute_capability: tuple[int, int] | None = None  # of an NVIDIA GPU that is present
     mapped: bool = False  # the back end runs under jax.vmap, with parameters for each example
-    wrt: frozenset[str] = frozenset()  # the parameters whose gradients this step must return
     split_axes: bool = False  # the type of x says that a normalized axis is split among devices
-    transposed: bool = False  # JAX will transpose `backward`, which so must not branch on g
+    transposed: bool = False  # JAX will transpose `backward`, so it must not branch on g
 
     @property
     def partitioned(self) -> bool:

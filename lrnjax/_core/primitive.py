@@ -96,7 +96,8 @@ def _run(call: _Call, backend: Backend, target: Target, *operands: jax.Array) ->
         return [y.astype(x.dtype), *(residuals if call.step == "forward" else ())]
 
     def backward(g: jax.Array) -> Arrays:
-        dop, dx = backend.backward(op, given(x), residuals, given(g), wrt=target.wrt, target=target)
+        wrt = frozenset(call.wrt) - {"x"}
+        dop, dx = backend.backward(op, given(x), residuals, given(g), wrt=wrt, target=target)
         return [(dop | {"x": dx.astype(x.dtype)})[name] for name in call.wrt]
 
     if call.step == "backward":
@@ -113,10 +114,7 @@ def _for_each_example(call: _Call, run: Callable[..., Arrays]) -> Callable[..., 
 
 def _with_call(target: Target, call: _Call) -> Target:
     return dataclasses.replace(
-        target,
-        mapped=call.mapped_axes > 0,
-        wrt=frozenset(call.wrt) - {"x"},
-        transposed=call.step == "tangent",
+        target, mapped=call.mapped_axes > 0, transposed=call.step == "tangent"
     )
 
 

@@ -119,7 +119,7 @@ def test_higher_orders(name, implementation, derivative):
 
 
 @each("pool", on=KERNELS)
-def test_the_third_derivative_of_the_block(name, implementation):
+def test_the_third_derivative_of_the_fused_lrn_pool(name, implementation):
     check(name, implementation, third_order)
 
 

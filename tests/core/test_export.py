@@ -116,6 +116,17 @@ def test_a_sharded_call(kind, spec):
     oracle.assert_close(y, oracle.lrn(x, alpha=2.0))
 
 
+def test_an_exported_kernel_under_an_automatic_mesh(needs_native):
+    """The program was made for one device, so nothing in it says how to split the call."""
+    x = oracle.random((4, 8))
+    f = jax.jit(lambda x: lrnjax.local_response_norm(x, alpha=2.0, implementation="native"))
+    allowed = [export.DisabledSafetyCheck.custom_call("lrnjax_native")]
+    exported = export.export(f, platforms=["cpu"], disabled_checks=allowed)(x)
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("i",))
+    split = jax.device_put(x, jax.NamedSharding(mesh, P("i")))
+    oracle.assert_close(jax.jit(exported.call)(split), oracle.lrn(x, alpha=2.0))
+
+
 TRAIN = """
 import collections, json, sys
 import jax, numpy as np

@@ -192,6 +192,14 @@ def test_per_example_gradients_with_parameters_made_outside_the_mesh(needs_nativ
     assert not collectives(compiled)
 
 
+def test_an_automatic_mesh_with_no_batch_axis(needs_native):
+    values = oracle.random((8, 4))
+    x = jax.device_put(values, NamedSharding(make_mesh("auto"), P("i")))
+    assert lrnjax.choose_implementation(x, axis=0).name == "xla"
+    y = lrnjax.local_response_norm(x, alpha=2.0, axis=0, implementation="native")
+    oracle.assert_close(y, oracle.lrn(values, alpha=2.0, axis=0))
+
+
 @pytest.mark.parametrize("swept", [False, True])
 def test_a_batch_inside_vmap_stays_split_under_an_automatic_mesh(needs_native, swept):
     x, p, g = arguments("traced", SHAPE)

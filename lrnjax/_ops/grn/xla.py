@@ -37,7 +37,7 @@ def backward(
 ) -> tuple[Gradients, jax.Array]:
     """`dx = g * gain + (x / norm) * dnorm`, from one sum of `g * x` for each channel.
 
-    No sum waits for the norm, so a GPU can take them in the forward pass's own loop.
+    These sums do not depend on the norm, so a GPU can fuse them with the forward pass's sum.
     """
     (norm,) = residuals
     kept = x if op.mask is None else jnp.where(_ignored(op.mask, x), 0.0, x)

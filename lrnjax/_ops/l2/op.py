@@ -17,7 +17,7 @@ class L2(Op):
 
     norm_axes: tuple[int, ...]  # negative, in order
     epsilon: float
-    slope_at_zero: float = 0.0  # the derivative at an all-zero input
+    slope_at_zero: float  # the derivative at an all-zero input
 
     @property
     def axes(self) -> tuple[int, ...]:

@@ -48,7 +48,7 @@ def backward(
     target: Target,
 ) -> tuple[Gradients, jax.Array]:
     """The added elements get a scale of 0, so that they count only as neighbours."""
-    # Copies of one element add up their gradients, which must not be rounded to 16 bits before.
+    # Widen first, so that the gradients of an element's copies are added before they are rounded.
     wide, fold = jax.vjp(lambda v: extend(v, op.windows, op.padding), x.astype(scale.dtype))
     scale, g = extend(scale, op.windows), extend(g.astype(scale.dtype), op.windows)
     op = dataclasses.replace(op, padding="zeros")

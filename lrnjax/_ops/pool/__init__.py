@@ -1,1 +1,1 @@
-"""The block that LRN sits in: bias, ReLU, LRN and max pooling as one operator."""
+"""The fused LRN-pool: bias, ReLU, LRN and max pooling as one operator."""

@@ -43,7 +43,8 @@ def local_response_norm_pool(
 
     It is many times faster than the separate calls, above all backward. A tie's gradient goes to
     the first maximum in row-major order, and a NaN reaches the windows that hold it. 16-bit types
-    are computed in float32, and rounded once at the end.
+    are computed in float32, and rounded once at the end. For dilation, average pooling or a
+    within-channel window, call `local_response_norm` and then pool.
 
     >>> import jax.numpy as jnp, lrnjax
     >>> x = jnp.ones((8, 55, 55, 96))
@@ -58,11 +59,13 @@ def local_response_norm_pool(
         relu: Whether a ReLU follows the bias.
         window_shape: The pooling window, with one length for each of 1 to 3 pooled axes. These
             are the axes before `axis` if it is last, and otherwise those after it.
-        strides: One for each pooled axis, or one for all. None means 1, as in Flax.
+        strides: One for each pooled axis, or one for all. The default is 2, where Flax's is 1.
+            None means 1.
         padding: `"VALID"`, `"SAME"`, or a `(low, high)` pair for each pooled axis, as in Flax's
             `max_pool`. An int pads both ends. Padding never wins.
         ceil_mode: As in PyTorch, ONNX and Caffe: keep a last, partial window if it starts before
-            the end padding.
+            the end padding. Without padding Caffe also keeps one that starts past the input, and
+            this does not.
         pool_first: Pool before LRN, as CaffeNet does.
         axis: The channel axis, one int.
 

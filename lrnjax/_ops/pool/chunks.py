@@ -1,4 +1,4 @@
-"""The block's `xla` form a few images at a time on a CPU, with the channels last."""
+"""The fused LRN-pool's `xla` form a few images at a time on a CPU, with the channels last."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def in_chunks(step: _Step, op: Pool, target: Target, *arrays: jax.Array) -> tupl
 
 
 def _with_channels_last(step: _Step, op: Pool, *arrays: jax.Array) -> tuple[Gradients, Any]:
-    """A strided last axis vectorizes badly. The barriers keep XLA from undoing the transposes."""
+    """Pooling the last axis vectorizes badly. The barriers stop XLA undoing the transposes."""
     if op.channel_axis == -1:
         return step(op, *arrays)
     lrn = dataclasses.replace(op.lrn, windows=(dataclasses.replace(op.lrn.windows[0], axis=-1),))

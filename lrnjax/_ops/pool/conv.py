@@ -1,4 +1,4 @@
-"""The block around LRN's definition, a depthwise convolution."""
+"""The fused LRN-pool around LRN's definition, a depthwise convolution."""
 
 import functools
 

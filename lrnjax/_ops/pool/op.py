@@ -1,4 +1,4 @@
-"""The description of a call of the block."""
+"""The description of a call of the fused LRN-pool."""
 
 from __future__ import annotations
 
