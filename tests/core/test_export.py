@@ -4,6 +4,7 @@ import json
 import pickle
 
 import jax
+import numpy as np
 import pytest
 from jax import P, export
 
