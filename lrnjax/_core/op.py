@@ -34,11 +34,28 @@ class Target:
         return self.devices > 1
 
 
-class Op(abc.ABC):
+class Pytree:
+    """For a frozen dataclass. Fields that hold Python numbers, strings or tuples are static."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self) -> tuple[list[tuple[Any, Any]], Any]:
+        fields = vars(self).items()
+        static = {name: v for name, v in fields if isinstance(v, int | float | str | tuple)}
+        children = [(jax.tree_util.GetAttrKey(name), v) for name, v in fields if name not in static]
+        return children, (tuple(static.items()), tuple(key.name for key, _ in children))
+
+    @classmethod
+    def _unflatten(cls, structure: Any, children: Any) -> Self:
+        static, names = structure
+        return cls(**dict(static), **dict(zip(names, children, strict=True)))
+
+
+class Op(Pytree, abc.ABC):
     """A frozen dataclass that describes one call, apart from its input `x`.
 
-    It is a pytree. Fields that hold Python numbers, strings or tuples are static, and its arrays
-    are the parameters. Axes are negative, so that `vmap` can add leading axes to `x`.
+    Its arrays are the parameters. Axes are negative, so that `vmap` can add leading axes to `x`.
     """
 
     @property
@@ -59,20 +76,6 @@ class Op(abc.ABC):
         """The arrays by name, in pytree order. Those of a nested operator have dotted names."""
         leaves = jax.tree.leaves_with_path(self)
         return {jax.tree_util.keystr(path, simple=True, separator="."): v for path, v in leaves}
-
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
-
-    def _flatten(self) -> tuple[list[tuple[Any, Any]], Any]:
-        fields = vars(self).items()
-        static = {name: v for name, v in fields if isinstance(v, int | float | str | tuple)}
-        children = [(jax.tree_util.GetAttrKey(name), v) for name, v in fields if name not in static]
-        return children, (tuple(static.items()), tuple(key.name for key, _ in children))
-
-    @classmethod
-    def _unflatten(cls, structure: Any, children: Any) -> Self:
-        static, names = structure
-        return cls(**dict(static), **dict(zip(names, children, strict=True)))
 
 
 class Backend(Protocol):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from lrnjax._core import jax_compat
 
@@ -148,3 +149,14 @@ def partitioned_by_xla(f: Callable[..., T], x: jax.Array, result_types: Any) -> 
             return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=specs)(*operands)
 
     return partitioned
+
+
+def run_ordinary(f: Callable[[T, jax.Array], jax.Array], call: T, x: jax.Array) -> jax.Array:
+    """`f(call, x)` under any sharding. `f` is ordinary JAX code, whose result is like `x`."""
+    call, x = varying_alike((replicate(call), x))
+    if _mesh(x).explicit_axes:
+        # Under vmap, JAX cannot transpose a reshard of an array that was made outside the mesh.
+        # A product moves it to the mesh too, and has a transpose.
+        with jax.sharding.use_abstract_mesh(_mesh(x)):
+            call = jax.tree.map(lambda v: v * jnp.ones(v.shape, v.dtype), call)
+    return partitioned_by_xla(f, x, jax.typeof(x))(call, x)

@@ -56,14 +56,14 @@ def timm_grn(torch):
 
 @pytest.fixture(scope="session")
 def compressai_gdn(torch):
-    """CompressAI's own layer, without its packages' `__init__`, which need a dozen others."""
+    """CompressAI's own module, without its packages' `__init__`, which need a dozen others."""
     (root,) = locate("compressai").submodule_search_locations
     with pytest.MonkeyPatch.context() as patch:
         for name, path in [("compressai", root), ("compressai.layers", f"{root}/layers")]:
             package = types.ModuleType(name)
             package.__path__ = [path]
             patch.setitem(sys.modules, name, package)
-        return importlib.import_module("compressai.layers.gdn").GDN
+        return importlib.import_module("compressai.layers.gdn")
 
 
 @pytest.fixture
