@@ -12,6 +12,7 @@ from lrnjax._gaussian import gaussian_weights
 from lrnjax._ops.gdn.api import generalized_divisive_norm
 from lrnjax._ops.grn.api import global_response_norm
 from lrnjax._ops.l2.api import l2_normalize
+from lrnjax._ops.lcn.api import local_contrast_norm
 from lrnjax._ops.lrn.api import local_response_norm, local_response_norm_grad
 from lrnjax._ops.lrn.divisive import divisive_norm
 from lrnjax._ops.pool.api import local_response_norm_pool
@@ -28,6 +29,7 @@ __all__ = [
     "generalized_divisive_norm",
     "global_response_norm",
     "l2_normalize",
+    "local_contrast_norm",
     "local_response_norm",
     "local_response_norm_grad",
     "local_response_norm_pool",

@@ -46,10 +46,10 @@ def gaussian_weights(
     Returns:
         A float64 NumPy array, or a JAX array if `sigma` is traced.
     """
-    sizes = [checks.integer("size", n, minimum=1) for n in _entries(size, 1)]
+    sizes = [checks.integer("size", n, minimum=1) for n in entries(size, 1)]
     if not sizes:
         raise ValueError(f"size must have at least one entry, got {size!r}")
-    sigmas = [checks.unwrap(s) for s in _entries(checks.unwrap(sigma), len(sizes))]
+    sigmas = [checks.unwrap(s) for s in entries(checks.unwrap(sigma), len(sizes))]
     if len(sigmas) != len(sizes):
         raise ValueError(f"sigma must have one entry for each of size={size!r}, got {sigma!r}")
     traced = [s for s in sigmas if checks.is_traced(s)]
@@ -69,7 +69,7 @@ def gaussian_weights(
     return weights / weights.sum()
 
 
-def _entries(value: Any, count: int) -> list[Any]:
+def entries(value: Any, count: int) -> list[Any]:
     """Those of a sequence or a vector, or else `count` times the one value."""
     several = checks.is_sequence(value) or getattr(value, "ndim", 0) == 1
     return list(value) if several else [value] * count

@@ -31,12 +31,16 @@ class Case(NamedTuple):
     implementations: tuple
 
 
+def taps(length, size):
+    """For each tap of a window, the matrix that shifts an axis by it."""
+    return np.stack([np.eye(length, k=i - (size - 1) // 2) for i in range(size)])
+
+
 def plain_divisive(x, weights, axes, beta, k):
     """y and the scale, from a matrix of taps for each axis."""
     energy = x * x
     for axis, size in zip(axes, weights.shape, strict=True):
-        taps = np.stack([np.eye(x.shape[axis], k=i - (size - 1) // 2) for i in range(size)])
-        energy = jnp.tensordot(energy, taps.astype(x.dtype), (axis, 2))
+        energy = jnp.tensordot(energy, taps(x.shape[axis], size).astype(x.dtype), (axis, 2))
         energy = jnp.moveaxis(energy, -1, axis)
     scale = k + jnp.tensordot(energy, weights, weights.ndim)
     return x * scale**-beta, scale
@@ -80,13 +84,33 @@ def plain_grn(x, p):
     return gamma * x * response / (response.mean(3, keepdims=True) + 1e-6) + beta + x
 
 
-def gdn(x, p, implementation):
-    with lrnjax.prefer_implementation(implementation):  # it has no argument for this
-        return lrnjax.generalized_divisive_norm(x, **p)
+def preferring(function, **options):
+    """The `call` of a function that has no `implementation` argument."""
+
+    def call(x, p, implementation):
+        with lrnjax.prefer_implementation(implementation):
+            return function(x, **p, **options)
+
+    return call
 
 
 def plain_gdn(x, p):
     return x / jnp.sqrt(p["beta"].reshape(1, 1, 1, -1) + (x * x) @ p["gamma"])
+
+
+def plain_spatial_gdn(x, p):
+    rows, columns = (taps(x.shape[a], n).astype(x.dtype) for a, n in [(1, 3), (2, 2)])
+    energy = jnp.einsum("rhH,cwW,nHWj,rcji->nhwi", rows, columns, abs(x) ** 2.5, p["gamma"])
+    return x / (1.5 + energy) ** 0.6
+
+
+def plain_lcn(x, p):
+    def band(axis, size):
+        inside = taps(x.shape[axis], size).sum(0, x.dtype)
+        return inside / inside.sum(1, keepdims=True)
+
+    mean, square = (jnp.einsum("hH,wW,nHWc->nhwc", band(1, 3), band(2, 2), v) for v in (x, x * x))
+    return (x - mean) / (jnp.sqrt(square - mean**2) + p["k"])
 
 
 def lrn_pool(implementations, *, pool_first=False, **traced):
@@ -142,7 +166,7 @@ CASES = {
         ("xla", "native"),
     ),
     "gdn": Case(
-        gdn,
+        preferring(lrnjax.generalized_divisive_norm),
         plain_gdn,
         {"gamma": abs(oracle.random((CHANNELS,) * 2)), "beta": 1 + abs(oracle.random(CHANNELS))},
         (3,),
@@ -150,6 +174,20 @@ CASES = {
     ),
     "pool": lrn_pool(("xla", *KERNELS)),
     "pool_first": lrn_pool(("xla",), pool_first=True, alpha=np.float32(2)),
+    "spatial_gdn": Case(
+        preferring(lrnjax.generalized_divisive_norm, beta=1.5, alpha=2.5, epsilon=0.6),
+        plain_spatial_gdn,
+        {"gamma": abs(oracle.random((3, 2, CHANNELS, CHANNELS))) / 9},
+        (1, 2, 3),
+        ("xla",),
+    ),
+    "lcn": Case(
+        preferring(lrnjax.local_contrast_norm, size=(3, 2)),
+        plain_lcn,
+        {"k": np.float32(0.5)},
+        (1, 2),
+        ("xla",),
+    ),
 }
 
 

@@ -9,7 +9,9 @@ from tests.family import CHANNELS, arguments, expected_step, function
 SHAPE = (2, 3, 2, CHANNELS)
 
 
-@pytest.mark.parametrize("name", ["across", "l2", "divisive", "grn", "gdn", "pool"])
+@pytest.mark.parametrize(
+    "name", ["across", "l2", "divisive", "grn", "gdn", "spatial_gdn", "lcn", "pool"]
+)
 def test_every_operator(jax2onnx, onnxruntime, name):
     x, p, _ = arguments(name, SHAPE)
     with jax.numpy_dtype_promotion("standard"):  # its `jnp.where` makes Python floats float64

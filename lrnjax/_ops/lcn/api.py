@@ -1,0 +1,133 @@
+"""Local contrast normalization, in ordinary JAX."""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lrnjax._core import checks, sharding
+from lrnjax._core.checks import ArrayLike, Ints
+from lrnjax._core.dispatch import make_request
+from lrnjax._core.numerics import one_if_zero, statistic_dtype, widen
+from lrnjax._core.op import Constant, Pytree
+from lrnjax._core.padding import Padding
+from lrnjax._gaussian import entries, gaussian_weights
+from lrnjax._ops.lcn import moments
+from lrnjax._ops.lcn.window import Window
+
+Variance = Literal["window", "residual"]
+
+
+def local_contrast_norm(
+    x: ArrayLike,
+    size: Ints = 7,
+    *,
+    sigma: ArrayLike | Sequence[ArrayLike] | None = None,
+    axis: Ints = (-3, -2),
+    channel_axis: int | None = None,
+    variance: Variance = "window",
+    k: ArrayLike = 0.0,
+    minimum: ArrayLike = 1e-4,
+    padding: Padding | Literal["ignore"] = "ignore",
+) -> jax.Array:
+    """`y = (x - mean) / max(std + k, minimum)`, with the mean and `std` of a window.
+
+    It works on differences between neighbours, so a bright image loses no precision, and a flat
+    one gives exactly 0. Where the divisor is 0, so is `y`. docs/recipes.md has MSCN and Jarrett's.
+
+    >>> import jax.numpy as jnp, lrnjax
+    >>> print(lrnjax.local_contrast_norm(jnp.array([1e6, 1e6, 1e6 + 3]), 3, axis=0).round(3))
+    [ 0.    -0.707  1.   ]
+
+    Args:
+        x: An array, taken as in `local_response_norm`. The result has its dtype.
+        size: The window's length, or one for each axis. Its centre is at `(size - 1) // 2`.
+        sigma: None for a box, or the standard deviation of a Gaussian as in `gaussian_weights`.
+            It may be traced, and is then differentiable. Either window sums to 1.
+        axis: The axis or axes that the window runs along. The default suits channels last.
+        channel_axis: If given, the mean and the variance are over all of this axis too.
+        variance: `"window"` is that of the window about its own mean. `"residual"` is the window's
+            mean of `(x - mean)**2`, where each element has the mean of its own window.
+        k: At least 0. Like `minimum` it may be traced, and is then differentiable.
+        minimum: The least divisor, at least 0.
+        padding: With `"ignore"`, the weights inside the array are scaled to sum to 1. The others
+            are as in `divisive_norm`.
+    """
+    x = checks.array("x", x)
+    wide = statistic_dtype(x.dtype)
+    axes = checks.axes("axis", axis, x.ndim)
+    window = Window(
+        weights=_weights(size, sigma, len(axes), wide),
+        axes=axes,
+        channel_axes=_channel_axes(channel_axis, axes, x.ndim),
+        padding=checks.one_of("padding", padding, ("ignore", *typing.get_args(Padding))),
+        plain=make_request(None).name == "plain",
+    )
+    call = LCN(
+        window,
+        variance=checks.one_of("variance", variance, typing.get_args(Variance)),
+        k=checks.constant("k", k, wide, minimum=0),
+        minimum=checks.constant("minimum", minimum, wide, minimum=0),
+    )
+    return _apply(call, x)
+
+
+@dataclasses.dataclass(frozen=True)
+class LCN(Pytree):
+    """One call, apart from its input."""
+
+    window: Window
+    variance: Variance
+    k: Constant
+    minimum: Constant
+
+
+def _weights(size: Any, sigma: Any, count: int, dtype: np.dtype) -> list[Any]:
+    """A vector for each axis."""
+    sizes = [checks.integer("size", n, minimum=1) for n in _for_each_axis("size", size, count)]
+    if sigma is None:
+        vectors: list[Any] = [np.full(n, 1 / n) for n in sizes]
+    else:
+        vectors = list(map(gaussian_weights, sizes, _for_each_axis("sigma", sigma, count)))
+    # An explicit transfer, which `jax.transfer_guard("disallow")` permits.
+    return [jax.device_put(v.astype(dtype)) for v in vectors]
+
+
+def _for_each_axis(name: str, value: Any, count: int) -> list[Any]:
+    values = entries(checks.unwrap(value), count)
+    if len(values) != count:
+        raise ValueError(f"{name} must be a number, or {count} of them to match axis, got {value}")
+    return values
+
+
+def _channel_axes(channel_axis: Any, axes: tuple[int, ...], ndim: int) -> tuple[int, ...]:
+    if channel_axis is None:
+        return ()
+    found = checks.axes("channel_axis", checks.integer("channel_axis", channel_axis), ndim)
+    if found[0] in axes:
+        raise ValueError(f"channel_axis must not be one of the window's axes, got {channel_axis}")
+    return found
+
+
+@jax.jit
+def _apply(call: LCN, x: jax.Array) -> jax.Array:
+    return x if x.size == 0 else sharding.run_ordinary(_normalize, call, x)
+
+
+def _normalize(call: LCN, x: jax.Array) -> jax.Array:
+    wide = widen(x)
+    if call.variance == "window":
+        centred, variance = moments.centred_and_variance(call.window, wide)
+    else:
+        centred = moments.centred(call.window, wide)
+        variance = moments.mean(call.window, centred * centred)
+    # The root has no slope at 0, where this takes it as 0.
+    std = jnp.where(variance == 0, 0.0, jnp.sqrt(one_if_zero(variance)))
+    divisor = jnp.maximum(std + call.k, call.minimum)
+    return jnp.where(divisor == 0, 0.0, centred / one_if_zero(divisor)).astype(x.dtype)
