@@ -14,11 +14,12 @@ from jax.typing import DTypeLike
 
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.op import Implementation
+from lrnjax._core.padding import Padding
 from lrnjax._gaussian import gaussian_weights
 from lrnjax._layers import calls, settings, stored
 from lrnjax._layers.types import DivisiveLearnable, Flag, Initializer, LRNLearnable, Weights
 from lrnjax._ops.lrn.api import Reduction
-from lrnjax._ops.pool.api import Padding
+from lrnjax._ops.pool.api import Padding as PoolPadding
 
 __all__ = [
     "DivisiveNorm",
@@ -100,6 +101,8 @@ class LocalResponseNormPool(nn.Module):
     Attributes:
         size, relu, window_shape, strides, padding, ceil_mode, pool_first, alpha, beta, k, axis,
             reduction, before, implementation: As in `lrnjax.local_response_norm_pool`.
+            `strides` defaults to 2, where that of Flax's `max_pool` defaults to 1.
+        learnable: Which of "alpha", "beta" and "k" to learn, as in `LocalResponseNorm`.
         use_bias: Whether to add the variable `bias`, which has one entry for each channel. It
             takes the place of the bias of the convolution before.
         bias_init: Its initializer.
@@ -112,7 +115,7 @@ class LocalResponseNormPool(nn.Module):
     relu: bool = False
     window_shape: Sequence[int] = (3, 3)
     strides: Ints | None = (2, 2)
-    padding: Padding = "VALID"
+    padding: PoolPadding = "VALID"
     ceil_mode: bool = False
     pool_first: bool = False
     alpha: ArrayLike = 1e-4
@@ -122,6 +125,7 @@ class LocalResponseNormPool(nn.Module):
     reduction: Reduction = "mean"
     before: int | None = None
     implementation: Implementation | None = None
+    learnable: LRNLearnable = ()
     use_bias: bool = False
     bias_init: Initializer = nn.initializers.zeros
     dtype: DTypeLike | None = None
@@ -134,11 +138,15 @@ class LocalResponseNormPool(nn.Module):
 
     @nn.compact
     def __call__(self, x: ArrayLike) -> jax.Array:
-        bias = None
+        variables = {}
         if self.use_bias:
             shape = (calls.channels(x, "axis", self.axis),)
-            bias = self.param("bias", self.bias_init, shape, self.param_dtype)
-        return calls.local_response_norm_pool(self, x, bias)
+            variables["bias"] = self.param("bias", self.bias_init, shape, self.param_dtype)
+        return calls.local_response_norm_pool(self, x, variables | _logarithms(self))
+
+    def constants(self) -> dict[str, Any]:
+        """The current `alpha`, `beta` and `k`: `layer.apply(variables, method="constants")`."""
+        return stored.constants(self, stored.LRN_CONSTANTS, self.variables.get("params", {}))
 
 
 class L2Normalize(nn.Module, Generic[Flag]):
@@ -158,6 +166,7 @@ class L2Normalize(nn.Module, Generic[Flag]):
             channel, as in SSD and ParseNet.
         scale_init: Its initializer.
         feature_axis: The channel axis, for the scale. The default is `axis`, if that is one axis.
+            With `()`, all channels share one scale, of shape `()`.
         dtype: The result's type, by default the input's. Sums are at least float32.
         param_dtype: The variables' type.
     """
@@ -169,7 +178,7 @@ class L2Normalize(nn.Module, Generic[Flag]):
     implementation: Implementation | None = None
     use_scale: bool = False
     scale_init: Initializer = nn.initializers.ones
-    feature_axis: int | None = None
+    feature_axis: int | tuple[()] | None = None
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
 
@@ -189,7 +198,7 @@ class L2Normalize(nn.Module, Generic[Flag]):
         """`y`, or `(y, norm)` with `return_norm`."""
         scale = None
         if self.use_scale:
-            shape = (calls.channels(x, *calls.scale_axis(self)),)
+            shape = calls.scale_shape(self, x)
             scale = self.param("scale", self.scale_init, shape, self.param_dtype)
         return calls.l2_normalize(self, x, scale)
 
@@ -215,7 +224,7 @@ class DivisiveNorm(nn.Module):
     beta: ArrayLike = 0.5
     k: ArrayLike = 1.0
     axis: Ints = -1
-    padding: Literal["zeros", "wrap", "reflect"] = "zeros"
+    padding: Padding = "zeros"
     implementation: Implementation | None = None
     learnable: DivisiveLearnable = ()
     dtype: DTypeLike | None = None
@@ -285,10 +294,10 @@ class GlobalResponseNorm(nn.Module):
 
 
 class GeneralizedDivisiveNorm(nn.Module):
-    """`y_i = x_i / sqrt(beta_i + Σ_j gamma[j, i] · x_j²)`, or with `inverse` times that root.
+    """`y_i = x_i / (beta_i + Σ_j gamma[..., j, i] ⋆ |x_j|^alpha)^epsilon`, or with `inverse` times.
 
     The variables `gamma` and `beta` are stored as square roots, which keeps them valid. They are
-    those of CompressAI's `GDN`, with `gamma` transposed.
+    those of tensorflow-compression, and with `gamma` transposed those of CompressAI.
 
     >>> import jax, jax.numpy as jnp
     >>> layer = GeneralizedDivisiveNorm(gamma_init=1 / 3)
@@ -296,9 +305,12 @@ class GeneralizedDivisiveNorm(nn.Module):
     [0.  1.5]
 
     Attributes:
-        inverse, axis: As in `lrnjax.generalized_divisive_norm`.
+        inverse, axis, alpha, epsilon, padding: As in `lrnjax.generalized_divisive_norm`. Both
+            `alpha` and `epsilon` are exponents: 1 and 1 give `tfc.GDN()` and CompressAI's `GDN1`.
+        kernel_size: The shape of the window of `gamma`, as in Flax's `Conv`. `()` is no window.
+        depthwise: Whether the window normalizes each channel by itself alone.
         beta_min: The lower bound of `beta`, which starts at 1.
-        gamma_init: A number: `gamma` starts as this times the identity. Its lower bound is 0.
+        gamma_init: A number: `gamma` starts as this times the identity, at the window's centre.
         dtype: The result's type, by default the input's. Sums are at least float32.
         param_dtype: The variables' type.
     """
@@ -308,6 +320,11 @@ class GeneralizedDivisiveNorm(nn.Module):
     axis: int = -1
     beta_min: float = 1e-6
     gamma_init: float = 0.1
+    alpha: ArrayLike = 2.0
+    epsilon: ArrayLike = 0.5
+    kernel_size: Ints = ()
+    depthwise: bool = False
+    padding: Padding = "zeros"
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
 
@@ -330,7 +347,9 @@ class GeneralizedDivisiveNorm(nn.Module):
         return stored.gdn_constants(self, self.variables["params"])
 
 
-def _logarithms(layer: LocalResponseNorm[Any] | DivisiveNorm) -> dict[str, jax.Array]:
+def _logarithms(
+    layer: LocalResponseNorm[Any] | LocalResponseNormPool | DivisiveNorm,
+) -> dict[str, jax.Array]:
     """Declares a variable for each learnable constant."""
 
     def param(name: str) -> jax.Array:

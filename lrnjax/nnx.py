@@ -14,12 +14,13 @@ from jax.typing import DTypeLike
 from lrnjax._core import checks
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.op import Implementation
+from lrnjax._core.padding import Padding
 from lrnjax._gaussian import gaussian_weights
 from lrnjax._layers import calls, settings, stored
 from lrnjax._layers.nnx_base import Layer, check_num_features
 from lrnjax._layers.types import DivisiveLearnable, Flag, Initializer, LRNLearnable, Weights
 from lrnjax._ops.lrn.api import Reduction
-from lrnjax._ops.pool.api import Padding
+from lrnjax._ops.pool.api import Padding as PoolPadding
 
 __all__ = [
     "DivisiveNorm",
@@ -75,7 +76,7 @@ class LocalResponseNorm(Layer, Generic[Flag]):
         log_k: nnx.Param[jax.Array] = dataclasses.field(init=False)
 
     def __post_init__(self, rngs: nnx.Rngs | None) -> None:
-        self._set(settings.local_response_norm(self))
+        self._set(settings.local_response_norm(self), stored.LRN_CONSTANTS)
 
     @overload
     def __call__(self: LocalResponseNorm[Literal[False]], x: ArrayLike) -> jax.Array: ...
@@ -106,6 +107,8 @@ class LocalResponseNormPool(Layer):
     Args:
         size, relu, window_shape, strides, padding, ceil_mode, pool_first, alpha, beta, k, axis,
             reduction, before, implementation: As in `lrnjax.local_response_norm_pool`.
+            `strides` defaults to 2, where that of Flax's `max_pool` defaults to 1.
+        learnable: Which of "alpha", "beta" and "k" to learn, as in `LocalResponseNorm`.
         use_bias: Whether to add the variable `bias`, which has one entry for each channel. It
             takes the place of the bias of the convolution before.
         bias_init: Its initializer.
@@ -120,7 +123,7 @@ class LocalResponseNormPool(Layer):
     relu: bool = False
     window_shape: Sequence[int] = (3, 3)
     strides: Ints | None = (2, 2)
-    padding: Padding = "VALID"
+    padding: PoolPadding = "VALID"
     ceil_mode: bool = False
     pool_first: bool = False
     alpha: ArrayLike = 1e-4
@@ -130,6 +133,7 @@ class LocalResponseNormPool(Layer):
     reduction: Reduction = "mean"
     before: int | None = None
     implementation: Implementation | None = None
+    learnable: LRNLearnable = ()
     use_bias: bool = False
     bias_init: dataclasses.InitVar[Initializer] = nnx.initializers.zeros
     dtype: DTypeLike | None = None
@@ -137,18 +141,25 @@ class LocalResponseNormPool(Layer):
     num_features: int | None = None
     rngs: dataclasses.InitVar[nnx.Rngs | None] = None
 
-    if TYPE_CHECKING:  # it exists with `use_bias`
+    if TYPE_CHECKING:  # each exists with `use_bias`, or if `learnable` names it
         bias: nnx.Param[jax.Array] = dataclasses.field(init=False)
+        log_alpha: nnx.Param[jax.Array] = dataclasses.field(init=False)
+        log_beta: nnx.Param[jax.Array] = dataclasses.field(init=False)
+        log_k: nnx.Param[jax.Array] = dataclasses.field(init=False)
 
     def __post_init__(self, bias_init: Initializer, rngs: nnx.Rngs | None) -> None:
-        self._set(settings.local_response_norm_pool(self))
+        self._set(settings.local_response_norm_pool(self), stored.LRN_CONSTANTS)
         settings.check_initializers(bias_init=bias_init)
         self.num_features = check_num_features(self.num_features, use_bias=self.use_bias)
         if self.use_bias:
-            self.bias = self._per_channel("bias_init", bias_init, rngs)
+            self.bias = self._initialize("bias_init", bias_init, (self.num_features,), rngs)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return calls.local_response_norm_pool(self, x, self._values().get("bias"))
+        return calls.local_response_norm_pool(self, x, self._values())
+
+    def constants(self) -> dict[str, Any]:
+        """The current `alpha`, `beta` and `k`. The attributes keep the starting values."""
+        return stored.constants(self, stored.LRN_CONSTANTS, self._values())
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -164,12 +175,13 @@ class L2Normalize(Layer, Generic[Flag]):
     [12. 16.]
 
     Args:
-        num_features: The number of channels, which `use_scale` needs.
+        num_features: The number of channels, which a scale for each of them needs.
         axis, epsilon, return_norm, implementation: As in `lrnjax.l2_normalize`.
         use_scale: Whether to multiply by the variable `scale`, which has one entry for each
             channel, as in SSD and ParseNet.
         scale_init: Its initializer.
         feature_axis: The channel axis, for the scale. The default is `axis`, if that is one axis.
+            With `()`, all channels share one scale, of shape `()`.
         dtype: The result's type, by default the input's. Sums are at least float32.
         param_dtype: The variables' type.
         rngs: Needed only by a random initializer.
@@ -183,7 +195,7 @@ class L2Normalize(Layer, Generic[Flag]):
     implementation: Implementation | None = None
     use_scale: bool = False
     scale_init: dataclasses.InitVar[Initializer] = nnx.initializers.ones
-    feature_axis: int | None = None
+    feature_axis: int | tuple[()] | None = None
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     rngs: dataclasses.InitVar[nnx.Rngs | None] = None
@@ -194,9 +206,11 @@ class L2Normalize(Layer, Generic[Flag]):
     def __post_init__(self, scale_init: Initializer, rngs: nnx.Rngs | None) -> None:
         self._set(settings.l2_normalize(self))
         settings.check_initializers(scale_init=scale_init)
-        self.num_features = check_num_features(self.num_features, use_scale=self.use_scale)
+        per_channel = self.use_scale and self.feature_axis != ()
+        self.num_features = check_num_features(self.num_features, use_scale=per_channel)
         if self.use_scale:
-            self.scale = self._per_channel("scale_init", scale_init, rngs)
+            shape = (self.num_features,) if per_channel else ()
+            self.scale = self._initialize("scale_init", scale_init, shape, rngs)
 
     @overload
     def __call__(self: L2Normalize[Literal[False]], x: ArrayLike) -> jax.Array: ...
@@ -231,7 +245,7 @@ class DivisiveNorm(Layer):
     beta: ArrayLike = 0.5
     k: ArrayLike = 1.0
     axis: Ints = -1
-    padding: Literal["zeros", "wrap", "reflect"] = "zeros"
+    padding: Padding = "zeros"
     implementation: Implementation | None = None
     learnable: DivisiveLearnable = ()
     dtype: DTypeLike | None = None
@@ -244,7 +258,7 @@ class DivisiveNorm(Layer):
         log_k: nnx.Param[jax.Array] = dataclasses.field(init=False)
 
     def __post_init__(self, rngs: nnx.Rngs | None) -> None:
-        self._set(settings.divisive_norm(self))
+        self._set(settings.divisive_norm(self), stored.DIVISIVE_CONSTANTS)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return calls.divisive_norm(self, x, self._values())
@@ -294,8 +308,8 @@ class GlobalResponseNorm(Layer):
         self._set(settings.global_response_norm(self))
         settings.check_initializers(gamma_init=gamma_init, beta_init=beta_init)
         self.num_features = checks.integer("num_features", self.num_features, minimum=0)
-        self.gamma = self._per_channel("gamma_init", gamma_init, rngs)
-        self.beta = self._per_channel("beta_init", beta_init, rngs)
+        self.gamma = self._initialize("gamma_init", gamma_init, (self.num_features,), rngs)
+        self.beta = self._initialize("beta_init", beta_init, (self.num_features,), rngs)
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         """Positions where the boolean `mask`, which broadcasts to `x`, is false stay out of `G`."""
@@ -306,10 +320,10 @@ class GlobalResponseNorm(Layer):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class GeneralizedDivisiveNorm(Layer):
-    """`y_i = x_i / sqrt(beta_i + Σ_j gamma[j, i] · x_j²)`, or with `inverse` times that root.
+    """`y_i = x_i / (beta_i + Σ_j gamma[..., j, i] ⋆ |x_j|^alpha)^epsilon`, or with `inverse` times.
 
     The variables `gamma` and `beta` are stored as square roots, which keeps them valid. They are
-    those of CompressAI's `GDN`, with `gamma` transposed.
+    those of tensorflow-compression, and with `gamma` transposed those of CompressAI.
 
     >>> import jax.numpy as jnp
     >>> print(GeneralizedDivisiveNorm(2, gamma_init=1 / 3)(jnp.array([0.0, 3.0])).round(1))
@@ -317,9 +331,12 @@ class GeneralizedDivisiveNorm(Layer):
 
     Args:
         num_features: The number of channels.
-        inverse, axis: As in `lrnjax.generalized_divisive_norm`.
+        inverse, axis, alpha, epsilon, padding: As in `lrnjax.generalized_divisive_norm`. Both
+            `alpha` and `epsilon` are exponents: 1 and 1 give `tfc.GDN()` and CompressAI's `GDN1`.
+        kernel_size: The shape of the window of `gamma`, as in Flax's `Conv`. `()` is no window.
+        depthwise: Whether the window normalizes each channel by itself alone.
         beta_min: The lower bound of `beta`, which starts at 1.
-        gamma_init: A number: `gamma` starts as this times the identity. Its lower bound is 0.
+        gamma_init: A number: `gamma` starts as this times the identity, at the window's centre.
         dtype: The result's type, by default the input's. Sums are at least float32.
         param_dtype: The variables' type.
         rngs: Accepted as by Flax's own layers, and unused.
@@ -331,12 +348,17 @@ class GeneralizedDivisiveNorm(Layer):
     axis: int = -1
     beta_min: float = 1e-6
     gamma_init: float = 0.1
+    alpha: ArrayLike = 2.0
+    epsilon: ArrayLike = 0.5
+    kernel_size: Ints = ()
+    depthwise: bool = False
+    padding: Padding = "zeros"
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     rngs: dataclasses.InitVar[nnx.Rngs | None] = None
 
     def __post_init__(self, rngs: nnx.Rngs | None) -> None:
-        self._set(settings.generalized_divisive_norm(self))
+        self._set(settings.generalized_divisive_norm(self), ("alpha", "epsilon"))
         self.num_features = checks.integer("num_features", self.num_features, minimum=0)
         start = stored.gdn_variables(self, self.num_features)
         self.gamma = nnx.Param(start["gamma"])

@@ -192,7 +192,12 @@ def not_negative(name: str, value: Any, *, scalar: bool = False) -> jax.Array:
     with jax.ensure_compile_time_eval():  # so that concrete values stay concrete under jit
         result = array(name, value, scalar=scalar)
     if not is_traced(result):
-        values = np.asarray(jax.device_get(result), np.float64)
-        if (bad := values[~np.isfinite(values) | (values < 0)]).size:
-            raise ValueError(f"{name} must be finite and at least 0, got {bad[0]}")
+        check_not_negative(name, jax.device_get(result))
     return result
+
+
+def check_not_negative(name: str, value: Any) -> None:
+    """For values on the host. It starts no back end."""
+    values = np.asarray(value, np.float64)
+    if (bad := values[~np.isfinite(values) | (values < 0)]).size:
+        raise ValueError(f"{name} must be finite and at least 0, got {bad[0]}")

@@ -23,10 +23,11 @@ def local_response_norm(layer: Any, x: ArrayLike, variables: Variables) -> Any:
     return _call(lrnjax.local_response_norm, x, layer.dtype, arguments)
 
 
-def local_response_norm_pool(layer: Any, x: ArrayLike, bias: jax.Array | None) -> jax.Array:
+def local_response_norm_pool(layer: Any, x: ArrayLike, variables: Variables) -> jax.Array:
     names = (*settings.LRN, *settings.POOLING, *settings.POOL_FLAGS, "implementation")
-    arguments = _arguments(layer, *names)
-    return _call(lrnjax.local_response_norm_pool, x, layer.dtype, arguments | {"bias": bias})
+    arguments = _arguments(layer, *names) | {"bias": variables.get("bias")}
+    arguments |= stored.constants(layer, stored.LRN_CONSTANTS, variables)
+    return _call(lrnjax.local_response_norm_pool, x, layer.dtype, arguments)
 
 
 def l2_normalize(layer: Any, x: ArrayLike, scale: jax.Array | None) -> Any:
@@ -40,9 +41,10 @@ def l2_normalize(layer: Any, x: ArrayLike, scale: jax.Array | None) -> Any:
     if layer.epsilon * float(jnp.finfo(x.dtype).max) < 1:
         y = _without_gradient_at_zero(y, norm)  # there it is 1 / epsilon, which would overflow
     if scale is not None:
-        axis = _channel_axis(x, *scale_axis(layer))
-        scale = checks.array("scale", scale, shape=(x.shape[axis],))
-        y *= along_axis(scale.astype(y.dtype), y, axis)
+        scale = checks.array("scale", scale, shape=scale_shape(layer, x), scalar=True)
+        if scale.ndim:
+            scale = along_axis(scale, y, _channel_axis(x, *_scale_axis(layer)))
+        y *= scale.astype(y.dtype)
     return (y.astype(dtype), norm) if layer.return_norm else y.astype(dtype)
 
 
@@ -71,7 +73,8 @@ def global_response_norm(
 
 
 def generalized_divisive_norm(layer: Any, x: ArrayLike, variables: Variables) -> jax.Array:
-    arguments = _arguments(layer, "inverse", "axis") | stored.gdn_constants(layer, variables)
+    arguments = _arguments(layer, "inverse", "axis", "alpha", "epsilon", "padding")
+    arguments |= stored.gdn_constants(layer, variables)
     return _call(lrnjax.generalized_divisive_norm, x, layer.dtype, arguments)
 
 
@@ -81,7 +84,12 @@ def channels(x: ArrayLike, name: str, axis: int) -> int:
     return x.shape[_channel_axis(x, name, axis)]
 
 
-def scale_axis(layer: Any) -> tuple[str, Any]:
+def scale_shape(layer: Any, x: ArrayLike) -> tuple[int, ...]:
+    """That of the variable of `L2Normalize`."""
+    return () if layer.feature_axis == () else (channels(x, *_scale_axis(layer)),)
+
+
+def _scale_axis(layer: Any) -> tuple[str, Any]:
     """The name and value of the setting that says where `L2Normalize` has its scale."""
     name = "axis" if layer.feature_axis is None else "feature_axis"
     return name, getattr(layer, name)

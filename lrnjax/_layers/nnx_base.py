@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -18,8 +19,11 @@ from lrnjax._layers.types import Initializer
 class Layer(nnx.Module):
     """Compares by value. Each subclass is a dataclass, whose fields are its settings."""
 
-    def _set(self, settings: Settings) -> None:
-        """Takes the checked settings, and makes a variable for each learnable one."""
+    def _set(self, settings: Settings, differentiable: Collection[str] = ()) -> None:
+        """Takes the checked settings, and makes a variable for each learnable one.
+
+        A `differentiable` setting may be given as a variable.
+        """
         for name, value in settings.items():
             learned = name in settings.get("learnable", ())
             if learned:
@@ -27,7 +31,7 @@ class Layer(nnx.Module):
                 setattr(self, f"log_{name}", nnx.Param(start))
 
             given = getattr(self, name)
-            if isinstance(given, nnx.Variable) and name in stored.RANGES and not learned:
+            if isinstance(given, nnx.Variable) and name in differentiable and not learned:
                 continue  # the caller's own variable stays shared
             if checks.is_traced(value):  # as a static attribute it would leak
                 value = nnx.static(None) if learned else nnx.data(nnx.Variable(value))
@@ -36,14 +40,18 @@ class Layer(nnx.Module):
             # Otherwise Flax decides. It keeps a JAX scalar in the state, so checkpoints hold it.
             setattr(self, name, value)
 
-    def _per_channel(
-        self: Any, name: str, initializer: Initializer, rngs: nnx.Rngs | None
+    def _initialize(
+        self: Any,
+        name: str,
+        initializer: Initializer,
+        shape: tuple[Any, ...],
+        rngs: nnx.Rngs | None,
     ) -> nnx.Param[jax.Array]:
         """A new variable. The default initializers draw no key, so later layers keep theirs."""
         keyless = rngs is None or initializer in (nnx.initializers.zeros, nnx.initializers.ones)
         key = None if rngs is None or keyless else rngs.params()
         try:
-            return nnx.Param(initializer(key, (self.num_features,), self.param_dtype))
+            return nnx.Param(initializer(key, shape, self.param_dtype))
         except TypeError as error:
             if rngs is not None:
                 raise

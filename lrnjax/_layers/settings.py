@@ -14,7 +14,9 @@ import numpy as np
 
 from lrnjax._core import checks
 from lrnjax._core.op import Implementation
+from lrnjax._core.padding import Padding
 from lrnjax._layers import stored
+from lrnjax._ops.gdn.api import check_exponent
 from lrnjax._ops.lrn.api import make_lrn_op
 from lrnjax._ops.pool.api import check_pooling
 
@@ -37,6 +39,7 @@ def local_response_norm(layer: Any) -> Settings:
 def local_response_norm_pool(layer: Any) -> Settings:
     s = _read(layer, *LRN, *POOLING, "implementation", flags=(*POOL_FLAGS, "use_bias"))
     checks.integer("axis", s["axis"])
+    s["learnable"] = _learnable(layer.learnable, stored.LRN_CONSTANTS, s)
     _check_lrn(s)
     check_pooling(*(s[name] for name in POOLING))
     return s
@@ -45,14 +48,14 @@ def local_response_norm_pool(layer: Any) -> Settings:
 def l2_normalize(layer: Any) -> Settings:
     names = ("axis", "epsilon", "feature_axis", "implementation")
     s = _read(layer, *names, flags=("return_norm", "use_scale"))
-    axes = _axes("axis", s["axis"])
+    axes = _axes("axis", s["axis"], allow_empty=True)
     checks.number("epsilon", s["epsilon"], minimum=0)
-    if s["feature_axis"] is not None:
+    if checks.is_traced(s["feature_axis"]) or s["feature_axis"] not in (None, ()):
         checks.integer("feature_axis", s["feature_axis"])
-    elif s["use_scale"] and len(axes) > 1:
+    if s["feature_axis"] is None and s["use_scale"] and len(axes) != 1:
         raise ValueError(
             f"feature_axis must say where the channels are, for a scale with axis={s['axis']}, "
-            "got None"
+            "or be () for one scale in all, got None"
         )
     return s
 
@@ -63,7 +66,7 @@ def divisive_norm(layer: Any) -> Settings:
     s["learnable"] = _learnable(layer.learnable, stored.DIVISIVE_CONSTANTS, s)
     checks.constant("beta", s["beta"], np.dtype(_float_for(s)))
     checks.constant("k", s["k"], np.dtype(_float_for(s)), minimum=0)
-    checks.one_of("padding", s["padding"], ("zeros", "wrap", "reflect"))
+    checks.one_of("padding", s["padding"], get_args(Padding))
     return s
 
 
@@ -77,10 +80,18 @@ def global_response_norm(layer: Any) -> Settings:
 
 
 def generalized_divisive_norm(layer: Any) -> Settings:
-    s = _read(layer, "axis", "beta_min", "gamma_init", flags=("inverse",))
+    names = ("axis", "beta_min", "gamma_init", "alpha", "epsilon", "kernel_size", "padding")
+    s = _read(layer, *names, flags=("inverse", "depthwise"))
     checks.integer("axis", s["axis"])
     checks.number("beta_min", s["beta_min"], minimum=0)
     checks.number("gamma_init", s["gamma_init"], minimum=0)
+    for name in ("alpha", "epsilon"):
+        check_exponent(name, s[name], np.dtype(_float_for(s)))
+    checks.one_of("padding", s["padding"], get_args(Padding))
+    sizes = s["kernel_size"] if checks.is_sequence(s["kernel_size"]) else [s["kernel_size"]]
+    s["kernel_size"] = tuple(checks.integer("kernel_size", n, minimum=1) for n in sizes)
+    if s["depthwise"] and not sizes:
+        raise ValueError("kernel_size must give a window if depthwise=True, got ()")
     return s
 
 
@@ -128,10 +139,10 @@ def _float_for(s: Settings) -> Any:
     return jnp.result_type(float) if any(map(checks.is_traced, s.values())) else np.float64
 
 
-def _axes(name: str, value: Any) -> list[int]:
+def _axes(name: str, value: Any, *, allow_empty: bool = False) -> list[int]:
     """As given: whether a negative axis repeats a positive one depends on the input."""
     axes = [checks.integer(name, a) for a in (value if checks.is_sequence(value) else [value])]
-    checks.axes(name, value, _rank(axes))
+    checks.axes(name, value, _rank(axes), allow_empty=allow_empty)
     return axes
 
 
@@ -154,8 +165,7 @@ def _check_weights(weights: Any, axis: Any) -> None:
             raise TypeError(f"weights must be an array, got {weights!r}") from error
         if entries.dtype.kind not in "biuf":
             raise TypeError(f"weights must be an array of real numbers, got {weights!r}")
-        if (bad := entries[~np.isfinite(entries) | (entries < 0)]).size:
-            raise ValueError(f"weights must be finite and at least 0, got {bad[0]}")
+        checks.check_not_negative("weights", entries)
     shape = np.shape(weights)
     if len(shape) != len(_axes("axis", axis)) or 0 in shape:
         raise ValueError(

@@ -62,9 +62,12 @@ def _from_logarithm(stored: jax.Array, low: float, high: float) -> jax.Array:
 
 
 def gdn_variables(layer: Any, channels: int) -> dict[str, jax.Array]:
-    """Those for `gamma = gamma_init * identity` and `beta = 1`."""
+    """Those for `beta = 1`, and `gamma = gamma_init * identity` at the window's centre."""
     zero, start, one = (math.sqrt(value + PEDESTAL) for value in (0, layer.gamma_init, 1))
-    gamma = jnp.where(jnp.eye(channels, dtype=bool), start, zero)
+    identity = np.zeros((*layer.kernel_size, 1 if layer.depthwise else channels, channels), bool)
+    centre = tuple((size - 1) // 2 for size in layer.kernel_size)
+    identity[centre] = True if layer.depthwise else np.eye(channels)
+    gamma = jnp.where(identity, start, zero)
     return {
         "gamma": gamma.astype(layer.param_dtype),
         "beta": jnp.full(channels, one, layer.param_dtype),

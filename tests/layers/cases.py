@@ -1,4 +1,4 @@
-"""The layers that the `test_layers*` files share, with float64 references."""
+"""The layers that these tests share, with float64 references."""
 
 import flax.linen as nn
 import jax
@@ -21,7 +21,7 @@ LAYERS = {
     "l2": ("L2Normalize", {"axis": (1, 3), "use_scale": True, "feature_axis": -1}),
     "pool": (
         "LocalResponseNormPool",
-        {"size": 3, **CONSTANTS, "use_bias": True, "relu": True}
+        {"size": 3, **CONSTANTS, "use_bias": True, "relu": True, "learnable": ("alpha", "k")}
         | {"window_shape": (2, 1), "strides": (1, 1), "padding": "SAME"},
     ),
     "divisive": (
@@ -75,7 +75,8 @@ def expected(kind, params, x=X):
     if kind == "l2":
         return params["scale"] * oracle.l2(x, axis=(1, 3))
     if kind == "pool":
-        y = oracle.lrn(np.maximum(x + params["bias"], 0), 3, **CONSTANTS)
+        learned = {name: np.exp(params[f"log_{name}"]) for name in ("alpha", "k")}
+        y = oracle.lrn(np.maximum(x + params["bias"], 0), 3, **CONSTANTS | learned)
         return np.maximum(y, np.concatenate([y[:, 1:], y[:, -1:]], 1))
     if kind == "gdn":
         gamma, beta = (params[name] ** 2 - 2.0**-36 for name in ("gamma", "beta"))

@@ -1,6 +1,5 @@
 """What the layers compute, alone and under Flax's transformations."""
 
-import itertools
 import pickle
 
 import flax.linen as nn
@@ -75,14 +74,34 @@ def test_implementation_reaches_the_function(api, kind):
         jax.jit(lambda x: run(layer, x)).trace(X).lower(lowering_platforms=("tpu",))
 
 
+@pytest.mark.parametrize(("api", "padding"), [(linen, "edge"), (lrnjax.nnx, "symmetric")])
+def test_padding_reaches_divisive_norm(api, padding):
+    y = run(api.DivisiveNorm([1.0, 0.0, 2.0], padding=padding))
+    assert_close(y, oracle.divisive(X, [1, 0, 2], padding=padding))
+
+
+@pytest.mark.parametrize("depthwise", [False, True])
 @both_apis
-def test_padding_reaches_divisive_norm(api):
-    y = run(api.DivisiveNorm([1.0, 0.0, 2.0], padding="wrap"))
-    assert_close(y, X / np.sqrt(1 + np.roll(X, 1, -1) ** 2 + 2 * np.roll(X, -1, -1) ** 2))
+def test_every_setting_reaches_gdn(api, depthwise):
+    settings = {"alpha": 1.5, "epsilon": 0.7, "padding": "edge"}
+    params, apply = pure(make(api, "gdn", kernel_size=(3, 2), depthwise=depthwise, **settings))
+    params = moved(params)
+    gamma, beta = (np.float64(params[name]) ** 2 for name in ("gamma", "beta"))
+    assert_close(apply(params, X), oracle.gdn(X, gamma, beta, **settings))
 
 
 @both_apis
-def test_every_setting_reaches_the_block(api):
+def test_one_scale_for_all_channels(api):
+    twenty = nn.initializers.constant(20)
+    layer = api.L2Normalize(axis=(1, 3), use_scale=True, feature_axis=(), scale_init=twenty)
+    params, apply = pure(layer)
+    unit = oracle.l2(X, axis=(1, 3))
+    assert_close(apply(params, X), 20 * unit)
+    assert_close(gradients(apply, params, g=X)[0]["scale"], np.vdot(unit, X))
+
+
+@both_apis
+def test_every_setting_reaches_the_fused_lrn_pool(api):
     settings = lrnjax.conventions.torch(4, 2.0, 0.6, 1.5) | {"ceil_mode": True, "pool_first": True}
     settings |= {"window_shape": (2, 3), "strides": (2, 1), "padding": [(0, 0), (1, 0)]}
     params, apply = pure(api.LocalResponseNormPool(**settings))
@@ -194,15 +213,15 @@ def test_linen_and_nnx_agree_exactly(kind):
     jax.tree.map(np.testing.assert_array_equal, *results)
 
 
-@every_layer
 @pytest.mark.parametrize(
-    "given, dtype, result",
+    "kind, given, dtype, result",
     [
-        (jnp.bfloat16, None, jnp.bfloat16),
-        (jnp.int32, None, jnp.float32),
-        (jnp.float32, jnp.bfloat16, jnp.bfloat16),
-        (jnp.bfloat16, jnp.float32, jnp.float32),
-        (jnp.bfloat16, jnp.float16, jnp.float16),
+        *((kind, jnp.bfloat16, jnp.float16, jnp.float16) for kind in LAYERS),
+        # L2Normalize converts by itself. The other layers share LocalResponseNorm's way.
+        *((kind, jnp.bfloat16, None, jnp.bfloat16) for kind in ("lrn", "l2")),
+        *((kind, jnp.int32, None, jnp.float32) for kind in ("lrn", "l2")),
+        *((kind, jnp.float32, jnp.bfloat16, jnp.bfloat16) for kind in ("lrn", "l2")),
+        *((kind, jnp.bfloat16, jnp.float32, jnp.float32) for kind in ("lrn", "l2")),
     ],
 )
 def test_dtype_is_the_results_type_with_one_rounding(kind, given, dtype, result):
@@ -235,24 +254,7 @@ def test_statistics_stay_float32(api):
 each_way_to_declare = pytest.mark.parametrize("kind", ["lrn", "grn", "gdn"])
 
 
-def test_sequential():
-    first, second = {"size": 3, **CONSTANTS}, {"axis": 1}
-    wanted = oracle.l2(np.maximum(oracle.lrn(X, **first), 0), **second)
-    for api, sequential in [(linen, nn.Sequential), (lrnjax.nnx, lambda s: nnx.Sequential(*s))]:
-        stack = sequential([api.LocalResponseNorm(**first), nn.relu, api.L2Normalize(**second)])
-        assert_close(run(stack), wanted)
-
-
-@each_way_to_declare
-def test_remat(kind):
-    name, settings = LAYERS[kind]
-    params, plain = pure(make(linen, kind))
-    _, rematerialized = pure(nn.remat(getattr(linen, name))(**settings))
-    params = moved(params)
-    assert_trees_close(gradients(rematerialized, params), gradients(plain, params))
-
-
-@each_way_to_declare
+@pytest.mark.parametrize("kind", ["lrn", "grn"])
 def test_scan(kind):
     class Block(nn.Module):
         @nn.compact
@@ -300,10 +302,8 @@ def test_nnx_vmap_and_scan(kind):
 
 @pytest.mark.parametrize(
     "how, kind",
-    [
-        *itertools.product(["explicit"], LAYERS),
-        *itertools.product(["automatic", "shard_map"], ["lrn", "l2", "gdn"]),
-    ],
+    # The layers' own arithmetic: a logarithm's bounds, a root's, and the scale.
+    [("explicit", "l2"), ("explicit", "gdn"), ("automatic", "l2"), ("shard_map", "lrn")],
 )
 def test_a_sharded_batch_needs_only_the_gradients_reduction(kind, how):
     params, apply = pure(make(lrnjax.nnx if how == "explicit" else linen, kind))

@@ -1,5 +1,6 @@
 """The layers' variables are a stored format. A failure here means old checkpoints break."""
 
+import functools
 import math
 
 import flax.linen as nn
@@ -96,10 +97,12 @@ def test_names_shapes_and_types(fresh, param_dtype):
     assert {leaf.dtype for leaf in jax.tree.leaves(params)} == {np.dtype(param_dtype)}
 
 
-@pytest.mark.parametrize("round_trip", [through_msgpack, through_orbax])
 @pytest.mark.parametrize(
-    "saver, loader, run",
-    [(fresh_linen, fresh_nnx, run_nnx), (fresh_nnx, fresh_linen, run_linen)],
+    "round_trip, saver, loader, run",
+    [
+        (through_msgpack, fresh_linen, fresh_nnx, run_nnx),
+        (through_orbax, fresh_nnx, fresh_linen, run_linen),
+    ],
     ids=["linen to nnx", "nnx to linen"],
 )
 def test_round_trip(round_trip, saver, loader, run, tmp_path):
@@ -179,3 +182,27 @@ def test_gdn_stores_the_roots_of_its_values_plus_a_pedestal():
     np.testing.assert_array_equal(layer.beta[...], [1, 1])
     layer.gamma[...] = jnp.float32([[2**-17, 2**-18], [0, 3]])
     np.testing.assert_array_equal(layer.constants()["gamma"], [[3 * 2**-36, 0], [0, 9]])
+
+
+@pytest.mark.parametrize("api", [lrnjax.linen, lrnjax.nnx])
+def test_the_optional_variables(api):
+    def start(layer):
+        if api is lrnjax.nnx:
+            return nnx.to_pure_dict(nnx.state(layer))
+        return layer.init(jax.random.key(0), X)["params"]
+
+    def assert_stored(layer, **wanted):
+        check = functools.partial(np.testing.assert_allclose, rtol=1e-6, strict=True)
+        jax.tree.map(check, start(layer), jax.tree.map(np.float32, wanted))
+
+    assert_stored(api.L2Normalize(use_scale=True, feature_axis=()), scale=1)
+    pool = api.LocalResponseNormPool(alpha=2.0, k=3.0, learnable=("alpha", "beta", "k"))
+    assert_stored(pool, log_alpha=np.log(2), log_beta=np.log(0.75), log_k=np.log(3))
+
+    sized = {"num_features": 3} if api is lrnjax.nnx else {}
+    for depthwise, identity in [(False, np.eye(3)), (True, np.ones((1, 3)))]:
+        gamma = np.full((3, 4, *identity.shape), 2.0**-18)
+        gamma[1, 1][identity == 1] = 0.5
+        settings = {"gamma_init": 0.25, "kernel_size": (3, 4), "depthwise": depthwise}
+        layer = api.GeneralizedDivisiveNorm(**settings, **sized)
+        assert_stored(layer, gamma=gamma, beta=np.ones(3))

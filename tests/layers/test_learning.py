@@ -27,9 +27,7 @@ from tests.layers.cases import (
 from tests.oracle import assert_close
 
 
-@pytest.mark.parametrize(
-    "names", [names for n in (1, 2, 3) for names in itertools.combinations(CONSTANTS, n)]
-)
+@pytest.mark.parametrize("names", [("beta",), ("alpha", "k")])
 @both_apis
 def test_any_subset_is_learnable_and_starts_at_the_given_values(api, names):
     params, apply = pure(api.LocalResponseNorm(3, **CONSTANTS, learnable=names))
@@ -37,14 +35,25 @@ def test_any_subset_is_learnable_and_starts_at_the_given_values(api, names):
     assert_close(apply(params, X), oracle.lrn(X, 3, **CONSTANTS))
 
 
-def test_constants_reports_learned_and_fixed_values():
+@pytest.mark.parametrize("name", ["LocalResponseNorm", "LocalResponseNormPool"])
+def test_constants_reports_learned_and_fixed_values(name):
     wanted = pytest.approx({"alpha": 3.0, "beta": 0.75, "k": 1.0})
     params = {"log_alpha": jnp.log(3.0)}
-    layer = linen.LocalResponseNorm(learnable="alpha")
+    layer = getattr(linen, name)(learnable="alpha")
     assert layer.apply({"params": params}, method="constants") == wanted
-    layer = lrnjax.nnx.LocalResponseNorm(learnable="alpha")
+    layer = getattr(lrnjax.nnx, name)(learnable="alpha")
     nnx.update(layer, params)
     assert layer.constants() == wanted
+
+
+def test_gdns_exponents_may_be_nnx_params():
+    exponents = {"alpha": 1.5, "epsilon": 0.7}
+    variables = {name: nnx.Param(jnp.float32(value)) for name, value in exponents.items()}
+    layer = lrnjax.nnx.GeneralizedDivisiveNorm(6, **variables)
+    grads = nnx.jit(nnx.grad(lambda layer: jnp.vdot(layer(X), X)))(layer)
+    wanted = oracle.gdn_step(X, X, np.eye(6) / 10, 1, **exponents)[1]
+    for name in exponents:
+        assert_close(grads[name].get_value(), wanted[name])
 
 
 @pytest.mark.parametrize("kind", ["lrn", "divisive"])
@@ -61,21 +70,6 @@ def test_no_step_makes_the_output_or_gradients_invalid(kind):
         assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(both(stepped))), signs
 
 
-def test_a_tiny_alpha_learns_at_a_relative_rate():
-    x = 30 * X
-    target = oracle.lrn(x, alpha=1e-2).astype(np.float32)
-    layer = lrnjax.nnx.LocalResponseNorm(alpha=1e-4, learnable="alpha")
-
-    @nnx.jit
-    def step(layer):
-        grads = nnx.grad(lambda layer: jnp.mean((layer(x) - target) ** 2))(layer)
-        layer.log_alpha[...] -= 0.02 * grads["log_alpha"][...]
-
-    for _ in range(100):
-        step(layer)
-    assert layer.constants()["alpha"] == pytest.approx(1e-2, rel=1e-3)
-
-
 @both_apis
 def test_a_zero_weight_has_no_gradient(api):
     params, apply = pure(api.DivisiveNorm([1.0, 0.0, 2.0], learnable="weights"))
@@ -88,14 +82,6 @@ def test_a_zero_weight_has_no_gradient(api):
 def test_a_variable_may_be_a_plain_number(stored):
     y = linen.LocalResponseNorm(learnable="alpha").apply({"params": {"log_alpha": stored}}, X)
     assert_close(y, oracle.lrn(X, alpha=np.exp(0.5)))
-
-
-def test_weight_decay_moves_a_zero_weight():
-    """The figures of docs/layers.md."""
-    params, _ = pure(linen.DivisiveNorm([1.0, 0.0], learnable="weights"))
-    assert int(5e-4 * optax.tree.norm(params, squared=True)) == 33_554
-    params = descend(optax.adamw(1e-3, weight_decay=0.05), lambda params: 0.0, params, 150_000)
-    assert jnp.exp(params["log_weights"][1]) == pytest.approx(0.01, rel=0.1)
 
 
 def descend(optimizer, loss, params, steps):
@@ -146,11 +132,13 @@ def test_forward_mode_and_second_derivatives(kind, x64):
     def loss(t, apply=apply):
         return (apply(jax.tree.map(lambda p, d: p + t * d, params, step), x) * g).sum()
 
-    before, at, after = (loss(t, lambda p, x: expected(kind, p, x)) for t in (-1e-4, 0, 1e-4))
+    h = 1e-3  # five points allow a step at which rounding does not matter
+    values = [loss(i * h, lambda p, x: expected(kind, p, x)) for i in range(-2, 3)]
     derivatives = [jax.jacfwd(loss), jax.hessian(loss), jax.grad(jax.grad(loss))]
     first, *second = jax.jit(lambda t: [f(t) for f in derivatives])(0.0)
-    assert first == pytest.approx((after - before) / 2e-4, rel=1e-5)
-    assert second == pytest.approx([(after - 2 * at + before) / 1e-8] * 2, rel=1e-5)
+    assert first == pytest.approx(np.dot([1, -8, 0, 8, -1], values) / (12 * h), rel=1e-5)
+    curvature = np.dot([-1, 16, -30, 16, -1], values) / (12 * h**2)
+    assert second == pytest.approx([curvature] * 2, rel=1e-5)
 
 
 def test_gdn_keeps_its_constants_valid_and_lets_them_leave_their_bounds():

@@ -5,17 +5,17 @@ import numpy as np
 import pytest
 
 import lrnjax
-
-CHANNELS = 9
+from tests.parity.test_compressai import CHANNELS, EXPONENTS
 
 
 @pytest.mark.parametrize("inverse", [False, True])
 @pytest.mark.parametrize("trained", [False, True])
-def test_the_layer(torch, compressai_gdn, sample, close, inverse, trained):
+@pytest.mark.parametrize("name", EXPONENTS)
+def test_the_layer(torch, compressai_gdn, sample, close, name, inverse, trained):
     x, g = sample((2, CHANNELS, 6, 7))
     settings = {"inverse": inverse, "beta_min": 0.25, "gamma_init": 0.3}
-    theirs = compressai_gdn(CHANNELS, **settings)
-    ours = lrnjax.linen.GeneralizedDivisiveNorm(axis=1, **settings)
+    theirs = getattr(compressai_gdn, name)(CHANNELS, **settings)
+    ours = lrnjax.linen.GeneralizedDivisiveNorm(axis=1, **settings, **EXPONENTS[name])
     if trained:  # about half of the variables are then below their bounds
         rng = np.random.default_rng(1)
         theirs.gamma.data = torch.tensor(rng.standard_normal((CHANNELS, CHANNELS), np.float32))

@@ -41,6 +41,8 @@ def functions(x: jax.Array, param: nnx.Param[jax.Array], flag: bool) -> None:
     assert_type(lrnjax.divisive_norm(x, lrnjax.gaussian_weights(5, x), padding="wrap"), jax.Array)
     assert_type(lrnjax.global_response_norm(x, param, param, mask=x > 0), jax.Array)
     assert_type(lrnjax.generalized_divisive_norm(x, x, x, inverse=True), jax.Array)
+    assert_type(lrnjax.generalized_divisive_norm(x, x, 1.0, alpha=param, padding="edge"), jax.Array)
+    assert_type(lrnjax.local_contrast_norm(x, (7, 5), sigma=(param, 1.0), k=1), jax.Array)
     with lrnjax.prefer_implementation("plain"):
         assert_type(lrnjax.choose_implementation(x).reason, str)
 
@@ -50,6 +52,7 @@ def functions(x: jax.Array, param: nnx.Param[jax.Array], flag: bool) -> None:
     lrnjax.l2_normalize(x, implementation="cuda")  # type: ignore[call-overload]
     lrnjax.l2_normalize(x, return_norm=True).sum()  # type: ignore[attr-defined]
     lrnjax.divisive_norm(x, x, padding="circular")  # type: ignore[arg-type]
+    lrnjax.local_contrast_norm(x, variance="sample")  # type: ignore[arg-type]
     lrnjax.prefer_implementation("fast")  # type: ignore[arg-type]
 
 
@@ -77,6 +80,9 @@ class InLinen(nn.Module):
         assert_type(layers.DivisiveNorm([1.0, 2.0], learnable="weights")(x), jax.Array)
         assert_type(layers.GlobalResponseNorm()(x, mask=x > 0), jax.Array)
         assert_type(layers.GeneralizedDivisiveNorm(inverse=True)(x), jax.Array)
+        assert_type(layers.GeneralizedDivisiveNorm(alpha=1, kernel_size=(3, 3))(x), jax.Array)
+        assert_type(layers.L2Normalize(use_scale=True, feature_axis=())(x), jax.Array)
+        assert_type(layers.LocalResponseNormPool(learnable=("alpha", "k"))(x), jax.Array)
 
         layers.LocalResponseNorn()  # type: ignore[attr-defined]
         layers.LocalResponseNorm(3, bias=1.0)  # type: ignore[call-arg]
@@ -89,7 +95,7 @@ class InLinen(nn.Module):
 class InNnx(nnx.Module):
     def __init__(self, rngs: nnx.Rngs, flag: bool) -> None:
         self.lrn = lrnjax.nnx.LocalResponseNorm(learnable="alpha", rngs=rngs)
-        self.block = lrnjax.nnx.LocalResponseNormPool(use_bias=True, num_features=8)
+        self.pool = lrnjax.nnx.LocalResponseNormPool(use_bias=True, num_features=8)
         self.l2: lrnjax.nnx.L2Normalize = lrnjax.nnx.L2Normalize(8, use_scale=True)
         self.either = lrnjax.nnx.L2Normalize(return_norm=flag)
         self.grn = lrnjax.nnx.GlobalResponseNorm(8, gamma_init=nnx.initializers.normal(), rngs=rngs)
@@ -100,7 +106,7 @@ class InNnx(nnx.Module):
         lrnjax.nnx.LocalResponseNorm(log_alpha=0.0)  # type: ignore[call-arg]
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        for variable in (self.lrn.log_alpha, self.block.bias, self.l2.scale):
+        for variable in (self.lrn.log_alpha, self.pool.bias, self.l2.scale):
             assert_type(variable, nnx.Param[jax.Array])
         assert_type(self.grn.gamma, nnx.Param[jax.Array])
         assert_type(self.gdn.constants()["beta"], jax.Array)
@@ -108,4 +114,4 @@ class InNnx(nnx.Module):
 
         _ = self.lrn.log_weights  # type: ignore[attr-defined]
         self.grn(x, x > 0)  # type: ignore[call-arg]
-        return self.gdn(self.grn(self.l2(self.block(self.lrn(x)))))
+        return self.gdn(self.grn(self.l2(self.pool(self.lrn(x)))))
