@@ -15,13 +15,33 @@ from benchmarks import rows
 from benchmarks.gpu.outcome import lrnjax_failed, write_report
 from benchmarks.gpu.plan import ROOT, STAGES, Run
 
+_STAGES_HELP = """\
+stages:
+  values         every kernel against a float64 reference, on slices of larger arrays
+  sanitizer      every kernel under compute-sanitizer's memcheck and racecheck
+  copy           x * 2 on each case's own array, which no kernel can beat
+  pallas, xla, conv
+                 lrnjax at batch 256: the real nets' layers, then L2 and the other operators
+  separate       the fused LRN-pool as bias, ReLU, lrnjax's LRN and JAX's max-pool
+  jax, torch, torch.compile, cudnn
+                 hand-written JAX, PyTorch, and cuDNN's LRN and pooling
+  tests          the tests that need the device
+  training       an AlexNet training step
+  sweep          each kernel with other tiles; the first of its `candidates` is the default
+"""
+
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.gpu",
+        description=__doc__,
+        epilog=_STAGES_HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     size, add = parser.add_mutually_exclusive_group().add_argument, parser.add_argument
     size("--quick", action="store_true", help="try the logic on tiny arrays, on CPU")
     size("--smoke", action="store_true", help="one fused LRN-pool, with every contender")
-    add("--only", nargs="+", choices=STAGES, default=STAGES, metavar="STAGE", help="%(choices)s")
+    add("--only", nargs="+", choices=STAGES, default=STAGES, metavar="STAGE", help="see below")
     add("--seconds", type=float, help="stop after this long (default: 400, or 45 with --smoke)")
     add("--clock", choices=["device", "host"], help="default: the device's, if the two agree")
     add("--report", nargs="+", type=Path, metavar="FILE", help="run nothing: report on these rows")
