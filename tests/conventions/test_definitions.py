@@ -1,5 +1,6 @@
 """Each convention against its framework's own definition, written out in float64."""
 
+import functools
 import inspect
 import math
 import subprocess
@@ -13,6 +14,7 @@ import lrnjax
 import lrnjax.linen
 import lrnjax.nnx
 from lrnjax import conventions
+from tests.family import QUICKLY
 
 
 def squares(x, axes, first, last):
@@ -161,7 +163,7 @@ def assert_matches(settings, definition, shape):
     x = (rng.standard_normal(shape) * 2 / math.sqrt(settings["alpha"])).astype(np.float32)
     g = rng.standard_normal(shape).astype(np.float32)
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=QUICKLY)
     def run(x, g):
         y, vjp = jax.vjp(lambda x: lrnjax.local_response_norm(x, **settings), x)
         return y, *vjp(g), lrnjax.local_response_norm_grad(x, g, **settings)
@@ -233,7 +235,7 @@ def test_settings_are_plain_values_that_the_layers_take(definition, args):
 
 
 @pytest.mark.parametrize(("definition", "args"), EVERY_CALL)
-def test_the_block_takes_every_row_across_channels(definition, args):
+def test_the_fused_lrn_pool_takes_every_row_across_channels(definition, args):
     settings = convention(definition)(*args, **required(definition))
     if isinstance(settings["axis"], int):
         settings |= {"axis": 1}

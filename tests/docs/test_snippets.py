@@ -6,6 +6,7 @@ import inspect
 import re
 from pathlib import Path
 
+import jax
 import pytest
 
 import lrnjax
@@ -17,6 +18,15 @@ MODULES = [
     for path in sorted(ROOT.glob("lrnjax/**/*.py"))
     if ">>>" in path.read_text("utf-8")
 ]
+
+
+@pytest.fixture(autouse=True)
+def compile_quickly():
+    """Snippets make many eager calls on tiny arrays, so optimizing each would only cost time."""
+    usual = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", usual)
 
 
 def snippets(page):
