@@ -1,4 +1,4 @@
-"""`local_response_norm_pool`, the fused LRN-pool, one window at a time."""
+"""`local_response_norm_pool`, the fused LRN-pool."""
 
 import math
 
@@ -17,34 +17,42 @@ def _starts(length, size, stride, padding, ceil_mode):
     return [i * stride - low for i in range(count) if i * stride - low < length]
 
 
-def _reduce_windows(reduce, v, first, window_shape, strides, padding, ceil_mode):
-    """`reduce(values, their flat indices in v)` for each window over the axes from `first` on.
-
-    Both arguments have the window's elements along axis 0, in row-major order.
-    """
+def _windows(shape, first, window_shape, strides, padding, ceil_mode):
+    """Each pooled axis, the last one first, with the index of each of its windows."""
     paddings = [padding] * len(window_shape) if isinstance(padding, str) else padding
-    geometry = zip(v.shape[first:], window_shape, strides, paddings, strict=False)
-    starts = [_starts(*axis, ceil_mode) for axis in geometry]
-    end, index, flat = first + len(starts), np.arange(v.size).reshape(v.shape), v.ravel()
-    result = np.zeros((*v.shape[:first], *map(len, starts), *v.shape[end:]), int)
-    leading = (slice(None),) * first
-    for place in np.ndindex(*map(len, starts)):
-        corner = [axis[i] for axis, i in zip(starts, place, strict=True)]
-        box = tuple(slice(max(c, 0), c + n) for c, n in zip(corner, window_shape, strict=True))
-        taps = index[leading + box].reshape(*v.shape[:first], -1, *v.shape[end:])
-        taps = np.moveaxis(taps, first, 0)
-        result[leading + place] = reduce(flat[taps], taps)
-    return result
+    for i in reversed(range(len(window_shape))):
+        axis, size = first + i, window_shape[i]
+        starts = _starts(shape[axis], size, strides[i], paddings[i], ceil_mode)
+        yield axis, [(*[slice(None)] * axis, slice(max(s, 0), s + size)) for s in starts]
 
 
 def max_pool(v, *geometry):
-    """The maxima, and the flat index in `v` of each: the first maximum, or the first NaN."""
+    """The maxima, and the flat index in `v` of each: the first maximum, or the first NaN.
 
-    def winner(values, taps):
-        return np.take_along_axis(taps, values.argmax(0, keepdims=True), 0)[0]
+    The first row that holds a window's maximum has the first one in row-major order.
+    """
+    flat, source = v.ravel(), np.arange(v.size).reshape(v.shape)
+    for axis, windows in _windows(v.shape, *geometry):
+        winners = [
+            np.take_along_axis(source[w], v[w].argmax(axis, keepdims=True), axis) for w in windows
+        ]
+        source = np.concatenate(winners, axis)
+        v = flat[source]
+    return v, source
 
-    source = _reduce_windows(winner, v, *geometry)
-    return v.ravel()[source], source
+
+def _runner_up(v, *geometry):
+    """The second largest value in each window."""
+    second = np.full(v.shape, -np.inf)
+    for axis, windows in _windows(v.shape, *geometry):
+        tops, seconds = [], []
+        for w in windows:
+            tops.append(v[w].max(axis))
+            is_top = v[w] == np.expand_dims(tops[-1], axis)
+            others = np.where(is_top, second[w], v[w]).max(axis)
+            seconds.append(np.where(is_top.sum(axis) > 1, tops[-1], others))
+        v, second = np.stack(tops, axis), np.stack(seconds, axis)
+    return second
 
 
 class _Call:
@@ -112,12 +120,8 @@ def has_clear_winner(margin, x, *args, **kwargs):
     """False at each result whose gradient could take another path after a relative error of
     `margin`. A cotangent that is 0 there has one right gradient, whatever the seed."""
     call = _Call(x, *args, **kwargs)
-
-    def near_the_top(values, _):
-        top = values.max(0)
-        return (values >= top - margin * abs(top)).sum(0)
-
-    close = _reduce_windows(near_the_top, call.before_pool, *call.geometry) > 1
+    top, _ = max_pool(call.before_pool, *call.geometry)
+    close = _runner_up(call.before_pool, *call.geometry) >= top - margin * abs(top)
     if call.pool_first:  # LRN spreads a cotangent over its window
         close = lrn_scale(close, **call.lrn | {"alpha": 1, "k": 0}) > 0
     return ~close

@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tests import oracle
 
@@ -68,3 +69,16 @@ def test_a_small_element_that_is_wrong_fails_only_the_elementwise_check():
 def test_a_wrong_result_fails(actual, expected):
     with pytest.raises(AssertionError):
         oracle.assert_close(actual, expected)
+
+
+def test_the_pools_winners_and_ties_are_those_of_whole_windows():
+    x = np.round(4 * oracle.random((3, 9, 8, 2), np.float64))
+    windows = sliding_window_view(x, (3, 2), (1, 2))[:, ::2].reshape(3, 4, 7, 2, 6)
+    indices = sliding_window_view(np.arange(x.size).reshape(x.shape), (3, 2), (1, 2))[:, ::2]
+    first = np.take_along_axis(indices.reshape(windows.shape), windows.argmax(-1)[..., None], -1)
+    _, source = oracle.max_pool(x, 1, (3, 2), (2, 1), "VALID", False)
+    np.testing.assert_array_equal(source, first[..., 0])
+
+    second, top = np.moveaxis(np.sort(windows)[..., -2:], -1, 0)
+    clear = oracle.has_clear_winner(0.3, x, alpha=0, window_shape=(3, 2), strides=(2, 1))
+    np.testing.assert_array_equal(clear, second < top - 0.3 * abs(top))
