@@ -1,12 +1,13 @@
 """Times lrnjax on the CPU beside a copy, hand-written JAX and each peer that is installed.
 
 Run it with nothing else running. It writes results.json as it goes, then summary.md, report.md
-(every case) and cpu.png.
+(every case) and cpu.png. The sweep of random calls runs only when --only names it.
 """
 
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib.metadata
 import os
 import platform
@@ -21,33 +22,41 @@ import jax
 import lrnjax
 from benchmarks import report, rows
 from benchmarks.cases import Case
+from benchmarks.cpu import sweep
 from benchmarks.cpu.measure import measure
 from benchmarks.cpu.peers import PEERS
 from benchmarks.cpu.plot import plot
-from benchmarks.cpu.sections import SECTIONS, too_slow
-from benchmarks.cpu.targets import targets
+from benchmarks.cpu.sections import MESH_DEVICES, SECTIONS, too_slow
+from benchmarks.cpu.summary import summary
+from benchmarks.operators import BY_HAND
 from benchmarks.rows import Row
 from lrnjax import _cpu
 
-_ALWAYS = ("copy", "lrnjax", "eager")
-_OPTIONAL = ("recycled", "xla", "conv", "separate", "hand-written", *PEERS)
+_ALWAYS = ("copy", "lrnjax", "eager", "shard_map")
+_OPTIONAL = ("recycled", "xla", "conv", "separate", "drop-in", "no LRN", "hand-written", *PEERS)
+_ALIASES = {"fresh": "layers", "blocks": "pool"}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    add, sections = parser.add_argument, list(SECTIONS)
-    add("--only", nargs="+", choices=[*sections, "fresh"], default=sections, help="these sections")
+    add = parser.add_argument
+    sections = [*SECTIONS, sweep.SECTION, *_ALIASES]
+    add("--only", nargs="+", choices=sections, default=list(SECTIONS), help="these sections")
     add("--against", nargs="*", choices=_OPTIONAL, default=_OPTIONAL, help="these contenders")
     add("--batches", nargs="+", type=int, default=[32, 1], help="default: 32 1")
     add("--layers", default="", metavar="TEXT", help="only the cases with this in their name")
     add("--layout", choices=["last", "first"], help="only the cases with their channels there")
     add("--thorough", action="store_true", help="the slowest contenders too on every case")
+    add("--calls", type=int, default=112, help="in the sweep; default: %(default)s")
+    add("--seed", type=int, default=0, help="of the sweep; default: %(default)s")
     add("--report", nargs="+", type=Path, metavar="FILE", help="time nothing: report on these rows")
     add("--out", type=Path, default=Path("out/benchmarks"), help="default: %(default)s")
     args = parser.parse_args()
-    args.only = ["layers" if name == "fresh" else name for name in args.only]
+    args.only = [_ALIASES.get(name, name) for name in args.only]
     if min(args.batches) < 1:
         parser.error(f"--batches must be at least 1, got {min(args.batches)}")
+    if args.calls < 1:
+        parser.error(f"--calls must be at least 1, got {args.calls}")
     if not any(groups(args)):
         parser.error(f"--layers must match a case in {', '.join(args.only)}, got {args.layers!r}")
     for path in args.report or ():
@@ -57,8 +66,10 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def groups(args: argparse.Namespace) -> Iterator[tuple[str, list[Case]]]:
-    """What the arguments ask for, with the other batch sizes last."""
+    """What the arguments ask for, with the other batch sizes and then the sweep last."""
     chosen = {*_ALWAYS, *(n for n in args.against if n not in PEERS or PEERS[n].installed)}
+    if "hand-written" in chosen:
+        chosen.update(BY_HAND)
 
     def narrowed(name: str, group: list[Case], first_batch: bool) -> Iterator[Case]:
         for case in group:
@@ -73,6 +84,9 @@ def groups(args: argparse.Namespace) -> Iterator[tuple[str, list[Case]]]:
             if name in args.only and (i == 0 or section.every_batch):
                 found = (list(narrowed(name, group, i == 0)) for group in section.groups(batch))
                 yield from ((name, group) for group in found if group)
+    if sweep.SECTION in args.only:
+        calls = [sweep.case(index, args.seed) for index in range(args.calls)]
+        yield from ((sweep.SECTION, [case]) for case in narrowed(sweep.SECTION, calls, True))
 
 
 def machine() -> Row:
@@ -98,28 +112,48 @@ def peer_versions(against: list[str]) -> Row:
 
 def run(args: argparse.Namespace) -> list[Row]:
     found, start = [machine(), peer_versions(args.against)], time.monotonic()
-    for name, group in groups(args):
-        section, first = SECTIONS[name], group[0]
-        elapsed = time.monotonic() - start
+
+    def time_group(name: str, group: list[Case]) -> None:
+        elapsed, first = time.monotonic() - start, group[0]
         print(f"{elapsed:4.0f} s  {name}: {first.name}, batch {first.shape[0]}", file=sys.stderr)
-        found += measure(name, group, rounds=section.rounds, slow_rounds=section.slow_rounds)
+        timed = SECTIONS.get(name)
+        rounds, slow_rounds = (timed.rounds, timed.slow_rounds) if timed else sweep.ROUNDS[name]
+        found.extend(measure(name, group, rounds=rounds, slow_rounds=slow_rounds))
         rows.save(found, args.out / "results.json")
+
+    chosen = list(groups(args))
+    for name, group in chosen:
+        time_group(name, group)
+    slow = {outcome.ours.case for outcome in sweep.slow_calls(found)}
+    for _, group in chosen:
+        if group[0].name in slow:
+            time_group(sweep.AGAIN, group)
     return found
+
+
+def load(paths: list[Path]) -> list[Row]:
+    return [
+        dataclasses.replace(row, section=_ALIASES.get(row.section, row.section))
+        for row in rows.load(paths)
+    ]
 
 
 def main() -> int:
     args = parse_arguments()
     jax.config.update("jax_platforms", "cpu")
+    if "mesh" in args.only and jax.config.jax_num_cpu_devices < MESH_DEVICES:
+        jax.config.update("jax_num_cpu_devices", MESH_DEVICES)
     args.out.mkdir(parents=True, exist_ok=True)
-    found = rows.load(args.report) if args.report else run(args)
+    found = load(args.report) if args.report else run(args)
 
     titles = {name: section.groups.__doc__ for name, section in SECTIONS.items()}
-    verdict = report.verdict(found, targets(found))
-    summary = f"{verdict}\n{report.tables(found, titles)}"
-    everything = f"{verdict}\n{report.tables(found, titles, every_case=True)}"
-    (args.out / "summary.md").write_text(summary, encoding="utf-8")
+    titles[sweep.SECTION] = "Random calls of every function."
+    notes = report.notes(found)
+    short = f"{notes}\n{summary(found)}"
+    everything = f"{notes}\n{report.tables(found, titles, every_case=True)}"
+    (args.out / "summary.md").write_text(short, encoding="utf-8")
     (args.out / "report.md").write_text(everything, encoding="utf-8")
-    print(summary)
+    print(short)
     plot(found, args.out / "cpu.png")
     print(f"Written to {args.out}", file=sys.stderr)
     return int(any(row.failure and row.contender not in PEERS for row in found))

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from benchmarks.layers import Layer, PoolLayer
 
 # A backward pass is never timed alone. It gives the gradients of x and of every parameter.
@@ -21,7 +23,7 @@ _ALPHA_GAIN = 1e4
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    operator: str  # as `operators.function` names it
+    operator: str  # a key of `operators.OPERATORS` or `nets.NETS`
     name: str
     shape: tuple[int, ...]  # of x, with the batch first
     last: bool  # whether the channels are
@@ -30,6 +32,10 @@ class Case:
     passes: tuple[str, ...] = (FORWARD, BOTH)
     dtype: str = "float32"
     variant: str = ""  # tells apart the cases of one name
+    # More of the function's arguments. They are traced, and get gradients.
+    parameters: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, compare=False)
+    devices: int = 1  # on a CPU, more than one split the batch over an automatic mesh
+    by_hand_in_float32: bool = False  # and rounded once, as lrnjax computes 16-bit types
 
     @property
     def layout(self) -> str:
@@ -44,6 +50,13 @@ class Case:
 
     def with_kwargs(self, **kwargs: Any) -> Case:
         return self.but(kwargs=self.kwargs | kwargs)
+
+    def learning(self, *names: str) -> Case:
+        """With these of its `kwargs` as parameters."""
+        return self.but(
+            kwargs={name: v for name, v in self.kwargs.items() if name not in names},
+            parameters=self.parameters | {name: np.asarray(self.kwargs[name]) for name in names},
+        )
 
     def passes_of(self, contender: str) -> Iterator[str]:
         if contender == "copy":
@@ -62,29 +75,66 @@ def lrn(layer: Layer, batch: int, last: bool) -> Case:
     return Case("lrn", layer.name, layer.shape(batch, last), last, kwargs)
 
 
-def lrn_pool(block: PoolLayer, batch: int, last: bool) -> Case:
-    kwargs = block.kwargs(last) | {"alpha": block.layer.alpha * _ALPHA_GAIN}
-    return Case("pool", block.name, block.shape(batch, last), last, kwargs)
+def lrn_pool(pool: PoolLayer, batch: int, last: bool) -> Case:
+    kwargs = pool.kwargs(last) | {"alpha": pool.layer.alpha * _ALPHA_GAIN}
+    parameters = pool_bias(pool.layer.channels)
+    return Case("pool", pool.name, pool.shape(batch, last), last, kwargs, parameters=parameters)
 
 
 def learned_constants(fixed: Case) -> Case:
-    """The LRN of `fixed`, with alpha, beta and k as its parameters."""
-    return fixed.but(operator="learned constants", variant="learning alpha, beta and k")
+    """The LRN or the fused LRN-pool of `fixed`, with alpha, beta and k as parameters."""
+    return fixed.learning("alpha", "beta", "k").but(variant="learning alpha, beta and k")
+
+
+def divisive(
+    layer: Layer, batch: int, last: bool, window: tuple[int, ...], beta: float = 0.75
+) -> Case:
+    """`divisive_norm` with fixed weights: across the channels, over space, or over both."""
+    space, channel = ((1, 2), 3) if last else ((2, 3), 1)
+    axis = {1: channel, 2: space, 3: (*space, channel)}[len(window)]
+    kwargs = {"weights": weights(window), "beta": beta, "axis": axis}
+    variant = f"{'×'.join(map(str, window))} weights"
+    return Case("divisive", layer.name, layer.shape(batch, last), last, kwargs, variant=variant)
 
 
 def learned_weights(layer: Layer, batch: int, last: bool, *, within: bool) -> Case:
     """`divisive_norm` with 5 weights across channels, or 5×5 within each."""
-    axis = layer._replace(within=within).kwargs(last)["axis"]
-    variant = "learning 5×5 weights" if within else "learning 5 weights"
-    kwargs = {"beta": 0.75, "axis": axis}
-    return Case("weights", layer.name, layer.shape(batch, last), last, kwargs, variant=variant)
+    fixed = divisive(layer, batch, last, (5, 5) if within else (5,))
+    return fixed.learning("weights").but(variant=f"learning {fixed.variant}")
 
 
 def over_channels(operator: str, layer: Layer, batch: int, last: bool) -> Case:
     """An operator that needs only the channel axis: "l2", "grn" or "gdn"."""
-    return Case(operator, layer.name, layer.shape(batch, last), last, {"axis": 3 if last else 1})
+    make = {"l2": lambda _: {}, "grn": grn_parameters, "gdn": gdn_parameters}[operator]
+    shape, kwargs = layer.shape(batch, last), {"axis": 3 if last else 1}
+    return Case(operator, layer.name, shape, last, kwargs, parameters=make(layer.channels))
 
 
 def net(name: str, batch: int) -> Case:
-    side = {"AlexNet": 227, "CIFAR net": 32}[name]
+    side = {"AlexNet": 227, "CIFAR net": 32, "ConvNeXt V2 block": 224, "codec": 128}[name]
     return Case(name, name, (batch, side, side, 3), True, {})
+
+
+def _uniform(low: float, high: float, shape: int | tuple[int, ...], seed: int = 1) -> np.ndarray:
+    return np.random.default_rng(seed).uniform(low, high, shape).astype(np.float32)
+
+
+def pool_bias(channels: int) -> dict[str, np.ndarray]:
+    return {"bias": _uniform(-0.5, 0.5, channels)}
+
+
+def weights(window: tuple[int, ...]) -> np.ndarray:
+    """Unequal, not separable, and with a sum near 1."""
+    return _uniform(0.5, 1.5, window) / math.prod(window)
+
+
+def grn_parameters(channels: int) -> dict[str, np.ndarray]:
+    return {"gamma": _uniform(-2, 2, channels), "beta": _uniform(-2, 2, channels, seed=2)}
+
+
+def gdn_parameters(
+    channels: int, window: tuple[int, ...] = (), *, depthwise: bool = False
+) -> dict[str, np.ndarray]:
+    inputs = (*window, 1 if depthwise else channels)
+    gamma = _uniform(0, 1, (*inputs, channels)) / math.prod(inputs)
+    return {"gamma": gamma, "beta": _uniform(0.5, 1.5, channels, seed=2)}

@@ -1,7 +1,7 @@
 """A case's inputs, and the check that comes before any timing.
 
-A batch is two random images in turn, so the reference for those two gives every result, the
-parameters' gradients included.
+A batch is two random images in turn, so the oracle's answer for those two gives every result,
+the parameters' gradients included.
 """
 
 from __future__ import annotations
@@ -17,34 +17,18 @@ from benchmarks import nets, operators
 from benchmarks.cases import FORWARD, Case
 from tests import oracle
 
-_CONSTANTS = ("alpha", "beta", "k")
+_ORACLES = {
+    "lrn": oracle.lrn_step,
+    "pool": oracle.lrn_pool_step,
+    "divisive": oracle.divisive_step,
+    "l2": oracle.l2_step,
+    "grn": oracle.grn_step,
+    "gdn": oracle.gdn_step,
+    "lcn": oracle.lcn_step,
+}
 
-
-def _gdn_step(x: Any, g: Any, gamma: Any, beta: Any, *, axis: int) -> tuple[Any, dict[str, Any]]:
-    x, g = np.moveaxis(x, axis, 3), np.moveaxis(g, axis, 3)
-    scale = (x * x) @ gamma + beta
-    y = x / np.sqrt(scale)
-    dscale = -0.5 * g * y / scale
-    dx = np.moveaxis(g / np.sqrt(scale) + 2 * x * (dscale @ gamma.T), 3, axis)
-    dgamma = np.tensordot(x * x, dscale, ((0, 1, 2), (0, 1, 2)))
-    return np.moveaxis(y, 3, axis), {"x": dx, "gamma": dgamma, "beta": dscale.sum((0, 1, 2))}
-
-
-def _expected(case: Case, x: Any, g: Any, parameters: list[Any], kwargs: dict[str, Any]) -> list:
-    """y, dx and the parameters' gradients."""
-    if case.operator == "learned constants":
-        y, d = oracle.lrn_step(x, g, **kwargs | dict(zip(_CONSTANTS, parameters[0], strict=True)))
-        return [y, d["x"], np.array([d[name] for name in _CONSTANTS])]
-    step, names = {
-        "lrn": (oracle.lrn_step, ()),
-        "pool": (oracle.lrn_pool_step, ("bias",)),
-        "weights": (oracle.divisive_step, ("weights",)),
-        "l2": (oracle.l2_step, ()),
-        "grn": (oracle.grn_step, ("gamma", "beta")),
-        "gdn": (_gdn_step, ("gamma", "beta")),
-    }[case.operator]
-    y, d = step(x, g, **dict(zip(names, parameters, strict=True)), **kwargs)
-    return [y, *(d[name] for name in ("x", *names))]
+# Yardsticks, which do other work than the case describes.
+UNCHECKED = ("copy", "no LRN")
 
 
 class Sample(NamedTuple):
@@ -65,23 +49,6 @@ def ends(v: Any) -> Any:
     return v[:: max(len(v) - 1, 1)]
 
 
-def _parameters(case: Case, rng: np.random.Generator) -> list[np.ndarray]:
-    channels = case.shape[3 if case.last else 1]
-    match case.operator:
-        case "pool":
-            return [rng.normal(0, 0.3, channels)]
-        case "learned constants":
-            return [np.array([case.kwargs[name] for name in ("alpha", "beta", "k")])]
-        case "weights":
-            shape = (5,) * np.size(case.kwargs["axis"])
-            return [rng.uniform(0.5, 1.5, shape) / np.prod(shape)]
-        case "grn":
-            return list(rng.standard_normal((2, channels)))
-        case "gdn":
-            return [rng.random((channels, channels)) / channels, rng.uniform(0.5, 1.5, channels)]
-    return []
-
-
 def sample(case: Case, contender: str = "lrnjax") -> Sample:
     rng, batch = np.random.default_rng(0), case.shape[0]
 
@@ -96,21 +63,22 @@ def sample(case: Case, contender: str = "lrnjax") -> Sample:
         return Sample(x.astype(np.float32), x.astype(np.float32), [], [x * 2])
     if case.operator in nets.NETS:
         return _net_sample(case, x.astype(np.float32), rng)
-    parameters = [rounded(v) for v in _parameters(case, rng)]
-    kwargs = dict(case.kwargs)
+    parameters = {name: rounded(v) for name, v in case.parameters.items()}
+    kwargs = case.kwargs | parameters
     if leans_back(case, contender):
         kwargs["before"] = kwargs["size"] // 2
     if case.operator == "pool":
         margin = 1e-5 if case.dtype == "float32" else 2**-5
-        clear = oracle.has_clear_winner(margin, x, bias=parameters[0], **kwargs)
+        clear = oracle.has_clear_winner(margin, x, **kwargs)
         g = normal(clear.shape) * clear
     else:
         g = normal(case.shape)
     # Gradients are linear in g, so an image that comes n times counts as one with n times its g.
-    counts = np.reshape([(batch + 1) // 2, batch // 2], (2, 1, 1, 1))
-    y, dx, *gradients = _expected(case, x, g * counts, parameters, kwargs)
-    x, g, *parameters = (v.astype(np.float32) for v in (x, g, *parameters))
-    return Sample(x, g, parameters, [y, dx / np.maximum(counts, 1), *gradients])
+    counts = np.expand_dims([(batch + 1) // 2, batch // 2], tuple(range(1, x.ndim)))
+    y, gradients = _ORACLES[case.operator](x, g * counts, **kwargs)
+    expected = [y, gradients["x"] / np.maximum(counts, 1), *map(gradients.get, parameters)]
+    x, g, *values = (np.asarray(v, np.float32) for v in (x, g, *parameters.values()))
+    return Sample(x, g, values, expected)
 
 
 def leans_back(case: Case, contender: str) -> bool:
@@ -119,10 +87,10 @@ def leans_back(case: Case, contender: str) -> bool:
 
 
 def _net_sample(case: Case, x: np.ndarray, rng: np.random.Generator) -> Sample:
-    """A net's logits are held to those of the hand-written net, in float32 on the CPU."""
+    """A net's outputs are held to those of the hand-written net, in float32 on the CPU."""
     parameters = nets.NETS[case.operator].parameters(rng)
     with jax.default_device(jax.devices("cpu")[0]):
-        y = np.asarray(jax.jit(operators.function(case.operator, "hand-written"))(x, *parameters))
+        y = np.asarray(jax.jit(operators.function(case, "hand-written"))(x, *parameters))
     return Sample(x, y, parameters, [y])
 
 

@@ -1,4 +1,4 @@
-"""The layers of real nets: LRN alone, the blocks around it, and ConvNeXt V2's GRN."""
+"""The layers of real nets: LRN alone, LRN with its max-pool, and ConvNeXt V2's GRN."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The contenders on PyTorch's tensors, for LRN and the block: eager, compiled, and cuDNN."""
+"""LRN, alone and with its max-pool, on PyTorch's tensors: eager, compiled, and in cuDNN."""
 
 from __future__ import annotations
 

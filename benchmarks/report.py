@@ -1,11 +1,11 @@
-"""Rows and targets as Markdown, for both commands."""
+"""Rows as Markdown, for both commands."""
 
 from __future__ import annotations
 
 import collections
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from benchmarks.cases import FORWARD
 from benchmarks.nets import NETS
@@ -15,28 +15,7 @@ from benchmarks.rows import Row, pairs, ratios, select
 Table = Iterator[list[str]]
 
 COPY = {"contender": "copy", "passes": FORWARD}  # `x * 2`
-
-
-class Target(NamedTuple):
-    text: str
-    values: Mapping[str, float]  # by case
-    sense: Literal["≥", "≤"]
-    bound: float
-    of: Literal["mean", "worst"] = "mean"  # the geometric mean, or every case
-
-    @property
-    def worst(self) -> str:
-        return (min if self.sense == "≥" else max)(self.values, key=self.values.__getitem__)
-
-    @property
-    def measured(self) -> float:
-        if self.of == "worst":
-            return self.values[self.worst]
-        return statistics.geometric_mean(self.values.values())
-
-    @property
-    def met(self) -> bool:
-        return self.measured >= self.bound if self.sense == "≥" else self.measured <= self.bound
+LABELS = {"xla": "`xla`", "conv": "`conv`", "separate": "separate calls"}
 
 
 def markdown(table: Iterable[Sequence[str]]) -> str:
@@ -44,66 +23,62 @@ def markdown(table: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [heading, ["---"] * len(heading), *body])
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     return "" if value is None else f"{value:.3g}" if value < 999 else f"{value:.0f}"
 
 
-def _distinct(rows: Iterable[Row], *fields: str) -> list[dict[str, Any]]:
+def distinct(rows: Iterable[Row], *fields: str) -> list[dict[str, Any]]:
     """Each combination of values that the fields take, in order of appearance."""
     found = dict.fromkeys(tuple(getattr(row, field) for field in fields) for row in rows)
     return [dict(zip(fields, values, strict=True)) for values in found]
 
 
-def _targets(targets: Sequence[Target]) -> Table:
-    yield ["Ratio", "Target", "Measured", "Range", ""]
-    for target in targets:
-        values, bound = target.values.values(), f"{target.sense} {target.bound:g}"
-        spread = f"{_number(min(values))} to {_number(max(values))}, {len(values)} cases"
-        yield [
-            target.text,
-            bound + (" in every case" if target.of == "worst" else ""),
-            _number(target.measured),
-            spread if len(values) > 1 else "",
-            "met" if target.met else "**missed**",
-        ]
+def with_range(middle: float, values: Collection[float]) -> str:
+    if len(values) == 1:
+        return number(middle)
+    return f"{number(middle)} ({number(min(values))} to {number(max(values))})"
 
 
-def _means(rows: Sequence[Row]) -> Table:
-    """Each contender beside lrnjax, as a geometric mean over the cases that both run."""
-    names = [where["contender"] for where in _distinct(rows, "contender")]
+def means(rows: Sequence[Row]) -> Table:
+    """lrnjax beside each contender, as a geometric mean over the cases that both run."""
+    names = [where["contender"] for where in distinct(rows, "contender")]
     base = next((name for name in OURS if name in names), names[0])
-    columns = _distinct(select(rows, contender=base), "passes", "layout", "dtype")
+    columns = distinct(select(rows, contender=base), "passes", "layout", "dtype")
     columns.sort(key=lambda column: column["passes"])
-    dtypes = len(_distinct(rows, "dtype")) > 1
-    yield ["Time", *(", ".join(list(c.values())[: 2 + dtypes]) for c in columns)]
-    for name in (name for name in names if name != base):
-        cells = []
-        for column in columns:
-            if name == "copy":
-                found = ratios(rows, column | {"contender": base}, COPY)
-            else:
-                found = ratios(rows, column | {"contender": name}, {"contender": base})
-            total = len(select(rows, **column, contender=base))
-            part = f" ({len(found)} of {total})" if len(found) < total else ""
-            cells.append(_number(statistics.geometric_mean(found.values())) + part if found else "")
-        yield [f"{base} ÷ copy" if name == "copy" else f"{name} ÷ {base}", *cells]
+    dtypes = len(distinct(rows, "dtype")) > 1
+
+    def cell(found: Mapping[str, float], column: dict[str, Any]) -> str:
+        total = len(select(rows, **column, contender=base))
+        part = f" ({len(found)} of {total})" if len(found) < total else ""
+        return number(statistics.geometric_mean(found.values())) + part if found else ""
+
+    yield [
+        f"{base}: times as fast as",
+        *(", ".join(list(c.values())[: 2 + dtypes]) for c in columns),
+    ]
+    for name in (name for name in names if name not in (base, "copy")):
+        gains = [ratios(rows, c | {"contender": name}, {"contender": base}) for c in columns]
+        yield [LABELS.get(name, name), *map(cell, gains, columns)]
+    if "copy" in names and base != "copy":
+        copies = [ratios(rows, column | {"contender": base}, COPY) for column in columns]
+        yield [f"*{base}'s time, in copies*", *map(cell, copies, columns)]
 
 
 def _milliseconds(rows: Sequence[Row]) -> Table:
     """A line for each case and pass. A copy is the same for every pass."""
-    names = [where["contender"] for where in _distinct(rows, "contender")]
+    names = [where["contender"] for where in distinct(rows, "contender")]
     work = [row for row in rows if row.contender != "copy"] or rows
     fields = ("case", "variant", "batch", "layout", "dtype", "passes")
-    shown = [field for field in fields if len(_distinct(work, field)) > 1]
+    shown = [field for field in fields if len(distinct(work, field)) > 1]
     fixed = [_word(field, getattr(work[0], field)) for field in fields if field not in shown]
     yield [", ".join(filter(None, ["ms", *fixed])), *names]
-    for where in _distinct(work, *fields):
+    for where in distinct(work, *fields):
         label = ", ".join(filter(None, (_word(field, where[field]) for field in shown)))
         found = (
             select(rows, **where | (COPY if name == "copy" else {"contender": name}))
             for name in names
         )
-        yield [label, *(_number(row[0].seconds * 1e3) if row else "" for row in found)]
+        yield [label, *(number(row[0].seconds * 1e3) if row else "" for row in found)]
 
 
 def _word(field: str, value: Any) -> str:
@@ -114,10 +89,9 @@ def _spread(rows: Sequence[Row]) -> Table:
     """For a net, where the differences are small: the median and range over the rounds."""
 
     def cell(values: Sequence[float]) -> str:
-        low, middle, high = (_number(f(values)) for f in (min, statistics.median, max))
-        return f"{middle} ({low} to {high})"
+        return with_range(statistics.median(values), values)
 
-    yield ["Median (range) over the rounds", "ms", "÷ lrnjax, within each round"]
+    yield ["Median (range) over the rounds", "ms", "lrnjax is this many times as fast"]
     gains = {a.key: gain_by_round(a, b) for a, b in pairs(rows, {}, {"contender": "lrnjax"})}
     for row in sorted(rows, key=lambda row: row.passes):
         work = "inference" if row.passes == FORWARD else "training step"
@@ -134,13 +108,13 @@ def _section(rows: Sequence[Row], *, every_case: bool) -> Iterator[str]:
     if rows[0].case in NETS:
         yield markdown(_spread(rows))
         return
-    if len(_distinct(rows, "case")) < 4 or len(_distinct(rows, "contender")) < 2 or every_case:
+    if len(distinct(rows, "case")) < 4 or len(distinct(rows, "contender")) < 2 or every_case:
         yield markdown(_milliseconds(rows))
         return
     across = [row for row in rows if row.variant != "within-channel"]
-    for where in _distinct(across, "batch"):
+    for where in distinct(across, "batch"):
         yield f"Batch {where['batch']}, as geometric means over the cases:\n"
-        yield markdown(_means(select(across, **where)))
+        yield markdown(means(select(across, **where)))
 
 
 def _sections(rows: Sequence[Row], titles: Mapping[str, str], *, every_case: bool) -> Iterator[str]:
@@ -152,7 +126,7 @@ def _sections(rows: Sequence[Row], titles: Mapping[str, str], *, every_case: boo
 
 def _errors(rows: Sequence[Row]) -> Iterator[str]:
     ours = [row for row in rows if row.contender in OURS and row.error and row.case not in NETS]
-    for where in _distinct(ours, "dtype"):
+    for where in distinct(ours, "dtype"):
         found = [row.error for row in ours if row.dtype == where["dtype"]]
         yield (
             f"lrnjax's largest error in {where['dtype']}, over {len(found)} checks, was "
@@ -169,17 +143,6 @@ def failures(rows: Sequence[Row]) -> str:
         f"FAILED {contender} in {section} ({len(same)}×, first on {same[0].label}): {failure}\n"
         for (section, contender, failure), same in found.items()
     )
-
-
-def verdict(rows: Sequence[Row], targets: Iterable[Target]) -> str:
-    """The notes, the errors, the targets that these rows bear on, and what failed."""
-    notes = [row.note for row in rows if row.note]
-    parts = ["\n".join([*notes, *_errors(rows)]) + "\n"]
-    if measured := [target for target in targets if target.values]:
-        parts += ["### Targets\n", markdown(_targets(measured))]
-        if missed := [target for target in measured if not target.met and target.of == "worst"]:
-            parts.append("".join(f"- {t.text}: worst on {t.worst}.\n" for t in missed))
-    return "\n".join(filter(None, [*parts, failures(rows)]))
 
 
 def tables(rows: Sequence[Row], titles: Mapping[str, str], *, every_case: bool = False) -> str:

@@ -1,1 +1,1 @@
-"""What is particular to `python -m benchmarks`: its sections, peers, timer and targets."""
+"""What is particular to `python -m benchmarks`: its sections, peers, timer and summary."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -35,7 +34,7 @@ def _jax_call(case: Case, contender: str, passes: str, args: Any) -> tuple[Call,
         "results": memory.output_size_in_bytes,
     }
     if case.operator == "gdn" and passes == BOTH:
-        g = functools.partial(operators.function(case.operator, contender), **case.kwargs)
+        g = operators.function(case, contender)
         pullback = jax.eval_shape(lambda *primals: jax.vjp(g, *primals)[1], args[0], *args[2:])
         found["kept"] = sum(v.size * v.dtype.itemsize for v in jax.tree.leaves(pullback))
     return lambda: jax.block_until_ready(compiled(*args)), found
@@ -59,6 +58,13 @@ def _to_jax(arrays: list[np.ndarray]) -> list[jax.Array]:
     return jax.device_put(arrays, may_alias=False)
 
 
+def _split_batch(arrays: list[jax.Array], devices: int) -> list[jax.Array]:
+    """x and g split over an automatic mesh, and the parameters on each of its devices."""
+    specs = [jax.P("batch")] * 2 + [jax.P()] * (len(arrays) - 2)
+    mesh = operators.batch_mesh(devices)
+    return jax.device_put(arrays, [jax.NamedSharding(mesh, spec) for spec in specs])
+
+
 def _checked_calls(section: str, case: Case) -> Iterator[tuple[Row, Call | None]]:
     def inputs(sample: checking.Sample) -> list[np.ndarray]:
         images = (v.astype(case.dtype) for v in (sample.x, sample.g))
@@ -67,6 +73,8 @@ def _checked_calls(section: str, case: Case) -> Iterator[tuple[Row, Call | None]
     usual = checking.sample(case)
     usual_arrays = inputs(usual)
     on_jax = _to_jax(usual_arrays)
+    if case.devices > 1:
+        on_jax = _split_batch(on_jax, case.devices)
     for contender in case.contenders:
         sample, arrays = usual, usual_arrays
         if checking.leans_back(case, contender):
@@ -80,7 +88,7 @@ def _checked_calls(section: str, case: Case) -> Iterator[tuple[Row, Call | None]
                 if call is None:
                     continue
                 results = [np.asarray(v) for v in call()]
-                if contender != "copy":
+                if contender not in checking.UNCHECKED:
                     results[:2] = map(checking.ends, results[:2])
                     found["error"] = checking.error(case, passes, sample, results)
                 del results  # a buffer with a view on it cannot be donated

@@ -1,4 +1,4 @@
-"""The real nets' blocks and layers as a picture."""
+"""The fused LRN-pool and LRN alone beside their rivals, with every bar on the same shapes."""
 
 from __future__ import annotations
 
@@ -8,46 +8,43 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.cases import BOTH, FORWARD
-from benchmarks.cpu.targets import first_batch
-from benchmarks.report import COPY
-from benchmarks.rows import Row, ratios, select
+from benchmarks.cpu.summary import HEADLINES, on_common_shapes
+from benchmarks.report import number
+from benchmarks.rows import Row, select
 
-_TITLES = {"blocks": "Bias, ReLU, LRN and max-pool", "layers": "LRN alone"}
 _LABELS = {"xla": 'lrnjax, "xla"', "hand-written": "hand-written JAX", "separate": "separate calls"}
 _BARS = [("last", -0.2, "#1f6fb4"), ("first", 0.2, "#9ecae1")]
 
 
-def _panel(axes: Any, rows: Sequence[Row], passes: str) -> None:
-    means: dict[str, dict[str, float]] = {}
-    cases: dict[tuple[str, str], int] = {}
-    for name in dict.fromkeys(row.contender for row in rows):
-        for layout, _, _ in _BARS:
-            found = ratios(rows, {"contender": name, "passes": passes, "layout": layout}, COPY)
-            if found and name not in ("copy", "recycled", "conv"):
-                means.setdefault(name, {})[layout] = statistics.geometric_mean(found.values())
-                cases[name, layout] = len(found)
-    names = sorted(means, key=lambda name: min(means[name].values()))
+def bars(rows: Sequence[Row]) -> dict[str, dict[str, float]]:
+    """Each contender's milliseconds in each layout, with the fastest contender first."""
+    found: dict[str, dict[str, float]] = {}
+    for row in rows:
+        if row.contender not in ("copy", "conv"):
+            same = select(rows, contender=row.contender, layout=row.layout)
+            mean = statistics.geometric_mean(other.seconds * 1e3 for other in same)
+            found.setdefault(row.contender, {})[row.layout] = mean
+    return dict(sorted(found.items(), key=lambda item: min(item[1].values())))
+
+
+def _panel(axes: Any, rows: Sequence[Row]) -> None:
+    times = bars(rows)
+    names = list(times)
     for layout, shift, colour in _BARS:
-        if shown := [name for name in names if layout in means[name]]:
+        if shown := [name for name in names if layout in times[name]]:
             places = [names.index(name) + shift for name in shown]
-            bars = axes.barh(places, [means[name][layout] for name in shown], 0.4, color=colour)
-            bars.set_label(f"channels {layout}")
-            total = cases.get(("lrnjax", layout), 0)
-            labels = [
-                f"{means[name][layout]:.1f}"
-                + (f"  ({n} of {total} shapes)" if (n := cases[name, layout]) < total else "")
-                for name in shown
-            ]
-            axes.bar_label(bars, labels, padding=2, fontsize=7)
+            lengths = [times[name][layout] for name in shown]
+            drawn = axes.barh(places, lengths, 0.4, color=colour, label=f"channels {layout}")
+            axes.bar_label(drawn, list(map(number, lengths)), padding=2, fontsize=7)
     axes.set_yticks(range(len(names)), [_LABELS.get(name, name) for name in names])
     axes.invert_yaxis()
-    axes.margins(x=0.35)
+    axes.margins(x=0.15)
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:
     """Draws nothing if there is neither section."""
-    sections = {name: found for name in _TITLES if (found := first_batch(rows, name))}
+    sections = on_common_shapes(rows)
     if not sections:
         return
     from matplotlib.figure import Figure
@@ -56,12 +53,13 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     grid = figure.subplots(len(sections), 2, squeeze=False)
     for line, (name, found) in zip(grid, sections.items(), strict=True):
         for axes, passes in zip(line, (FORWARD, BOTH), strict=True):
-            _panel(axes, select(found, variant=""), passes)
-            axes.set_title(f"{_TITLES[name]}: {passes}", fontsize=10)
+            _panel(axes, select(found, passes=passes))
+            axes.set_title(f"{HEADLINES[name]}: {passes}", fontsize=10)
     for axes in grid[-1]:
-        axes.set_xlabel("time ÷ that of x * 2 (less is better)")
+        axes.set_xlabel("ms for a call (less is better)")
     grid[0, 1].legend(frameon=False, loc="upper right")
+    shapes = ", ".join(dict.fromkeys(row.case for row in found))
     machine = next((row.note for row in rows if row.section == "machine"), "")
-    title = f"Plain calls on the real nets' shapes, float32, batch {found[0].batch}\n{machine}"
-    figure.suptitle(title, fontsize=10)
+    title = f"Geometric means over {shapes}; float32, batch {found[0].batch}\n{machine}"
+    figure.suptitle(title, fontsize=10, wrap=True)
     figure.savefig(path, dpi=110)
