@@ -65,7 +65,7 @@ def local_contrast_norm(
     window = Window(
         weights=_weights(size, sigma, len(axes), wide),
         axes=axes,
-        channel_axes=_channel_axes(channel_axis, axes, x.ndim),
+        channel_axes=_channel_axes(channel_axis, axes, x.shape),
         padding=checks.one_of("padding", padding, ("ignore", *typing.get_args(Padding))),
         plain=make_request(None).name == "plain",
     )
@@ -106,13 +106,15 @@ def _for_each_axis(name: str, value: Any, count: int) -> list[Any]:
     return values
 
 
-def _channel_axes(channel_axis: Any, axes: tuple[int, ...], ndim: int) -> tuple[int, ...]:
+def _channel_axes(
+    channel_axis: Any, axes: tuple[int, ...], shape: tuple[int, ...]
+) -> tuple[int, ...]:
     if channel_axis is None:
         return ()
-    found = checks.axes("channel_axis", checks.integer("channel_axis", channel_axis), ndim)
+    found = checks.axes("channel_axis", checks.integer("channel_axis", channel_axis), len(shape))
     if found[0] in axes:
         raise ValueError(f"channel_axis must not be one of the window's axes, got {channel_axis}")
-    return found
+    return () if shape[found[0]] == 1 else found  # one channel has nothing to average
 
 
 @jax.jit
@@ -121,12 +123,12 @@ def _apply(call: LCN, x: jax.Array) -> jax.Array:
 
 
 def _normalize(call: LCN, x: jax.Array) -> jax.Array:
-    wide = widen(x)
+    wide, window = widen(x), call.window.folded(x.shape)
     if call.variance == "window":
-        centred, variance = moments.centred_and_variance(call.window, wide)
+        centred, variance = moments.centred_and_variance(window, wide)
     else:
-        centred = moments.centred(call.window, wide)
-        variance = moments.mean(call.window, centred * centred)
+        centred = moments.centred(window, wide)
+        variance = moments.mean(window, centred * centred)
     # The root has no slope at 0, where this takes it as 0.
     std = jnp.where(variance == 0, 0.0, jnp.sqrt(one_if_zero(variance)))
     divisor = jnp.maximum(std + call.k, call.minimum)

@@ -10,84 +10,105 @@ appears only in differences between neighbours, whose rounding does not grow wit
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lrnjax._core import jax_compat
-from lrnjax._core.padding import pad
+from lrnjax._ops.lcn.rule import Arrays, with_rule
 from lrnjax._ops.lcn.window import Window
 
-Pair = tuple[jax.Array, jax.Array]
 
-
-def centred_and_variance(window: Window, x: jax.Array) -> Pair:
+def centred_and_variance(window: Window, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`x - mean`, and the variance. That has length 1 along a channel axis."""
-    return _run(_moments, _moments_backward, window, x)
+    own_offset, state = _over_channels(window, x)
+    offset, variance = with_rule(_moments, _moments_backward, window, state)
+    return own_offset - offset, variance
 
 
 def centred(window: Window, x: jax.Array) -> jax.Array:
     """`x - mean`."""
-    return _run(_centred, _centred_backward, window, x)
+    own_offset, state = _over_channels(window, x)
+    return own_offset - with_rule(_offset, _offset_backward, window, state[:2])[0]
 
 
 def mean(window: Window, v: jax.Array) -> jax.Array:
     """For `v` of one sign, which cannot cancel. It has length 1 along a channel axis."""
-    return _run(_mean, _mean_backward, window, v.mean(window.channel_axes, keepdims=True))
+    return with_rule(_mean, _mean_backward, window, [v.mean(window.channel_axes, keepdims=True)])[0]
 
 
-def _moments(window: Window, x: jax.Array) -> Pair:
-    anchor = _first_channel(window, x)
-    own_offset = x - anchor if window.channel_axes else 0.0
-    state = [anchor]  # then the offset and the variance, once they are not 0
-    if window.channel_axes:
-        offset = jnp.mean(own_offset, window.channel_axes, keepdims=True)
-        variance = jnp.mean(jnp.square(own_offset - offset), window.channel_axes, keepdims=True)
-        state += [offset, variance]
+def _over_channels(window: Window, x: jax.Array) -> tuple[Any, Arrays]:
+    """`x - anchor`, and each position's state: the anchor, then any offset and variance."""
+    if not window.channel_axes:
+        return 0.0, [x]
+    (axis,) = window.channel_axes
+    anchor = lax.stop_gradient(lax.slice_in_dim(x, 0, 1, axis=axis))  # any constant would cancel
+    own_offset = x - anchor
+    offset = jnp.mean(own_offset, axis, keepdims=True)
+    variance = jnp.mean(jnp.square(own_offset - offset), axis, keepdims=True)
+    return own_offset, [anchor, offset, variance]
+
+
+def _moments(window: Window, state: Arrays) -> Arrays:
+    """The window's offset and variance."""
     state = [window.padded(v) for v in state]
     for axis in window.axes:
-        state = _along_one_axis(window, axis, state)
-    _, offset, variance = state
-    return own_offset - offset, variance
+        centre, offset = _offset_along(window, axis, state[:2])
+        state = [centre, offset, _variance_along(window, axis, state, offset)]
+    return state[1:]
 
 
-def _along_one_axis(window: Window, axis: int, state: list[jax.Array]) -> list[jax.Array]:
+def _offset(window: Window, state: Arrays) -> Arrays:
+    state = [window.padded(v) for v in state]
+    for axis in window.axes:
+        state = _offset_along(window, axis, state)
+    return state[1:]
+
+
+def _mean(window: Window, arrays: Arrays) -> Arrays:
+    v = window.padded(arrays[0])
+    for axis in window.axes:
+        v = window.mean(axis, v)
+    return [v]
+
+
+def _offset_along(window: Window, axis: int, state: Arrays) -> Arrays:
     centre = window.crop(state[0], axis)
-    offset = window.mean(axis, *state[:2], term=lambda a, o=0.0: a - centre + o)
+    return [centre, window.mean(axis, *state, term=lambda a, o=0.0: a - centre + o)]
 
-    # With copies of its own, the variance shares no tap with the mean, which XLA would then store.
-    (anchor, *moments), own_offset = window.stored((state[:2], offset))
-    own_centre = window.crop(anchor, axis)
+
+def _variance_along(window: Window, axis: int, state: Arrays, offset: jax.Array) -> jax.Array:
+    # With copies of its own, the variance shares no tap with the offset, which XLA would store.
+    state, offset = window.stored((state, offset))
+    centre = window.crop(state[0], axis)
 
     def spread(a: jax.Array, o: Any = 0.0, v: Any = 0.0) -> jax.Array:
-        return v + jnp.square(a - own_centre + o - own_offset)
+        return v + jnp.square(a - centre + o - offset)
 
-    return [centre, offset, window.mean(axis, anchor, *moments, *state[2:], term=spread)]
+    return window.mean(axis, *state, term=spread)
 
 
-def _moments_backward(window: Window, x: jax.Array, results: Pair, cotangents: Pair) -> jax.Array:
-    """`dx[j] = g[j] + Σ_i w (dmean[i] + 2 dvariance[i] (x[j] - mean[i]))`, over the windows `i`."""
-    g, dvariance = cotangents
-    anchor = _first_channel(window, x)
-    below_anchor = _first_channel(window, results[0])  # anchor - mean
-    dmean = 2 * dvariance * below_anchor - g.sum(window.channel_axes, keepdims=True)
-    dmean, dvariance = (_for_mirrored_sums(window, x, v) for v in (dmean, dvariance))
-
-    neighbours = window.padded(anchor, mirrored=True)
+def _moments_backward(window: Window, state: Arrays, results: Arrays, g: Arrays) -> Arrays:
+    """`dm[j] = Σ_i w (doffset[i] + 2 dvariance[i] (m[j] - mean[i]))`, over the windows `i`."""
+    doffset, dvariance = g
+    dmean = window.spread_out(doffset - 2 * dvariance * results[0])
+    dvariance = window.spread_out(dvariance)
+    anchor = window.mirror_padded(window.extended(state[0]))
     for axis in window.axes:
-        centre = window.crop(neighbours, axis, mirrored=True)
+        centre = window.crop(anchor, axis, mirrored=True)
         term = functools.partial(_moved_to, centre)
-        dmean = window.mirrored_sum(axis, neighbours, dmean, dvariance, term=term)
+        dmean = window.mirrored_sum(axis, anchor, dmean, dvariance, term=term)
         dvariance = window.mirrored_sum(axis, dvariance)
-        neighbours = centre
-    if window.channel_axes:
-        dmean = _moved_to(x, anchor, dmean, dvariance)
-    return g + dmean
+        anchor = centre
+
+    dmean = window.gathered(dmean, state[0])
+    if len(state) == 1:
+        return [dmean - doffset]
+    dvariance = window.gathered(dvariance, state[0])
+    dmean += 2 * dvariance * state[1]
+    return [dmean - doffset, dmean, dvariance]
 
 
 def _moved_to(
@@ -97,81 +118,13 @@ def _moved_to(
     return dmean + 2 * dvariance * (centre - anchor)
 
 
-def _centred(window: Window, x: jax.Array) -> jax.Array:
-    return _moments(window, x)[0]  # the compiler drops the variance
+def _offset_backward(window: Window, state: Arrays, results: Arrays, g: Arrays) -> Arrays:
+    (dmean,) = _mean_backward(window, state, results, g)
+    return [dmean - g[0], dmean][: len(state)]
 
 
-def _centred_backward(window: Window, x: jax.Array, result: jax.Array, g: jax.Array) -> jax.Array:
-    return g - _mean_backward(window, x, result, g.sum(window.channel_axes, keepdims=True))
-
-
-def _mean(window: Window, v: jax.Array) -> jax.Array:
-    v = window.padded(v)
+def _mean_backward(window: Window, arrays: Arrays, results: Arrays, g: Arrays) -> Arrays:
+    dv = window.spread_out(g[0])
     for axis in window.axes:
-        v = window.mean(axis, v)
-    return v
-
-
-def _mean_backward(window: Window, x: jax.Array, result: jax.Array, g: jax.Array) -> jax.Array:
-    g = _for_mirrored_sums(window, x, g)
-    for axis in window.axes:
-        g = window.mirrored_sum(axis, g)
-    return g
-
-
-def _for_mirrored_sums(window: Window, x: jax.Array, g: jax.Array) -> jax.Array:
-    """A mean's cotangent, as one channel's share, and padded."""
-    for axis in window.channel_axes:
-        g /= jnp.asarray(x.shape[axis], g.dtype)
-    return window.padded(window.weighted_for_border(g), mirrored=True)
-
-
-def _first_channel(window: Window, v: jax.Array) -> jax.Array:
-    for axis in window.channel_axes:
-        v = lax.slice_in_dim(v, 0, 1, axis=axis)
-    return v
-
-
-def _run(
-    forward: Callable[..., Any], backward: Callable[..., jax.Array], window: Window, x: jax.Array
-) -> Any:
-    """`forward(window, x)`. For a padding made from `x`, it pads with that first, and crops."""
-    window = window.folded(x.shape)
-    run = forward if window.plain else functools.partial(_with_rule, forward, backward)
-    if window.padding == "zeros" or window.padding == "ignore":
-        return run(window, x)
-    results = run(
-        dataclasses.replace(window, padding="zeros"), pad(x, window.reach, window.padding)
-    )
-    for axis in window.axes:
-        results = jax.tree.map(functools.partial(window.crop, axis=axis), results)
-    return results
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _with_rule(
-    forward: Callable[..., Any], backward: Callable[..., jax.Array], window: Window, x: jax.Array
-) -> Any:
-    """JAX's own gradient would store an array for each tap, and take several times as long."""
-    return forward(window, x)
-
-
-@functools.partial(_with_rule.defjvp, symbolic_zeros=True)
-def _with_rule_jvp(
-    forward: Callable[..., Any], backward: Callable[..., jax.Array], primals: Any, tangents: Any
-) -> tuple[Any, Any]:
-    """The tangent is `backward` transposed, which `grad` transposes back."""
-    (window, x), (dwindow, dx) = primals, tangents
-    results = _with_rule(forward, backward, window, x)
-    terms = []
-    if not jax_compat.is_zero_tangent(dx):
-        _, transposed = jax.vjp(functools.partial(backward, window, x, results), results)
-        terms += transposed(dx)
-    if not all(map(jax_compat.is_zero_tangent, dwindow.weights)):
-        dweights = [
-            jnp.zeros_like(w) if jax_compat.is_zero_tangent(dw) else dw
-            for w, dw in zip(window.weights, dwindow.weights, strict=True)
-        ]
-        dwindow = dataclasses.replace(window, weights=dweights)
-        terms.append(jax.jvp(lambda window: forward(window, x), [window], [dwindow])[1])
-    return results, functools.reduce(functools.partial(jax.tree.map, jnp.add), terms)
+        dv = window.mirrored_sum(axis, dv)
+    return [window.gathered(dv, arrays[0])]

@@ -1,4 +1,4 @@
-"""A separable window that sums to 1, and its mean along one axis at a time."""
+"""A separable window that sums to 1: its mean along one axis at a time, and the transpose."""
 
 from __future__ import annotations
 
@@ -16,14 +16,18 @@ from lrnjax._core.padding import Padding, fold, pad
 from lrnjax._core.taps import centred_reach, window_sum
 
 T = TypeVar("T")
+Term = Callable[..., jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Window(Pytree):
-    """Axes are negative. The methods that take a padded array need `"zeros"` or `"ignore"`."""
+    """Forward, an array is `padded`, and then takes a `mean` along each axis.
+
+    Backward, a cotangent is `spread_out`, takes a `mirrored_sum` along each, and is `gathered`.
+    """
 
     weights: list[jax.Array]  # a vector for each of `axes`
-    axes: tuple[int, ...]
+    axes: tuple[int, ...]  # negative
     channel_axes: tuple[int, ...]  # none or one, which the window covers whole
     padding: Padding | Literal["ignore"]
     plain: bool  # use no custom rule and no barrier
@@ -32,14 +36,18 @@ class Window(Pytree):
     def reach(self) -> dict[int, tuple[int, int]]:
         return {a: centred_reach(len(w)) for a, w in zip(self.axes, self.weights, strict=True)}
 
+    @property
+    def mode(self) -> Padding:
+        return "zeros" if self.padding == "ignore" else self.padding
+
     def folded(self, shape: tuple[int, ...]) -> Window:
         """The same window, with no more taps than an array of this shape needs."""
 
         def shorten(weights: jax.Array, axis: int) -> jax.Array:
-            if self.padding == "zeros" or self.padding == "ignore":
+            if self.mode == "zeros":
                 # The zeros count towards the variance, so one tap at each end keeps their weight.
                 return fold(weights, 0, shape[axis] + 1, "edge")
-            return fold(weights, 0, shape[axis], self.padding)
+            return fold(weights, 0, shape[axis], self.mode)
 
         return dataclasses.replace(self, weights=list(map(shorten, self.weights, self.axes)))
 
@@ -47,44 +55,53 @@ class Window(Pytree):
         """Makes XLA store `arrays`. It would otherwise compute them again for every tap."""
         return arrays if self.plain else lax.optimization_barrier(arrays)
 
-    def padded(self, v: jax.Array, *, mirrored: bool = False) -> jax.Array:
-        reach = {a: (r[1], r[0]) if mirrored else r for a, r in self.reach.items()}
-        return self.stored(pad(self.stored(v), reach))
+    def padded(self, v: jax.Array) -> jax.Array:
+        return self.stored(pad(self.stored(v), self.reach, self.mode))
 
     def crop(self, v: jax.Array, axis: int, *, mirrored: bool = False) -> jax.Array:
-        """Undoes `padded` along one axis."""
+        """Undoes `padded` along one axis, or `mirror_padded`."""
         before, after = self.reach[axis][:: -1 if mirrored else 1]
         return lax.slice_in_dim(v, before, v.shape[axis] - after, axis=axis)
 
-    def mean(
-        self, axis: int, *padded: jax.Array, term: Callable[..., jax.Array] = lambda v: v
-    ) -> jax.Array:
+    def mean(self, axis: int, *padded: jax.Array, term: Term = lambda v: v) -> jax.Array:
         """That of `term` over the taps along `axis`, as in `window_sum`."""
         weights = self.weights[self.axes.index(axis)]
-        if self.padding == "zeros":
+        if self.padding != "ignore":
             return self.stored(window_sum(weights, [axis], *padded, term=term))
         inside = self._inside(self.crop(padded[0], axis), axis)
         total = window_sum(weights, [axis], inside, *padded, term=lambda i, *v: i * term(*v))
-        return self.stored(total * self._share(inside, axis))
+        return self.stored(total * self._border_factor(inside, axis))
 
-    def weighted_for_border(self, g: jax.Array) -> jax.Array:
-        """`g` times the factor that `mean` gives each position along every axis."""
+    def extended(self, v: jax.Array) -> jax.Array:
+        """The elements that get a gradient: `v`, and any padding that is a copy of it."""
+        return v if self.mode == "zeros" else pad(v, self.reach, self.mode)
+
+    def mirror_padded(self, v: jax.Array) -> jax.Array:
+        reach = {axis: (after, before) for axis, (before, after) in self.reach.items()}
+        return self.stored(pad(v, reach))
+
+    def spread_out(self, g: jax.Array) -> jax.Array:
+        """A cotangent, padded so that each `extended` element finds every window that holds it."""
         if self.padding == "ignore":
             for axis in self.axes:
-                g *= self._share(self._inside(g, axis), axis)
-        return g
+                g *= self._border_factor(self._inside(g, axis), axis)
+        g = self.stored(g)
+        return self.mirror_padded(g if self.mode == "zeros" else pad(g, self.reach))
 
-    def mirrored_sum(
-        self, axis: int, *padded: jax.Array, term: Callable[..., jax.Array] = lambda v: v
-    ) -> jax.Array:
-        """Over the windows that hold each element. With the factor above, it transposes `mean`."""
+    def mirrored_sum(self, axis: int, *padded: jax.Array, term: Term = lambda v: v) -> jax.Array:
+        """That of `term` over the windows that hold each element, along `axis`."""
         weights = jnp.flip(self.weights[self.axes.index(axis)])
         return self.stored(window_sum(weights, [axis], *padded, term=term))
+
+    def gathered(self, g: jax.Array, like: jax.Array) -> jax.Array:
+        """Adds up the gradients of each element's copies in `extended(like)`."""
+        return jax.linear_transpose(self.extended, like)(g)[0]
 
     def _inside(self, v: jax.Array, axis: int) -> jax.Array:
         """Along `axis`, 1 for each element of `v`, and 0 for its padding."""
         ones = along_axis(jnp.ones(v.shape[axis], v.dtype), v, axis)
         return self.stored(pad(ones, {axis: self.reach[axis]}))
 
-    def _share(self, inside: jax.Array, axis: int) -> jax.Array:
+    def _border_factor(self, inside: jax.Array, axis: int) -> jax.Array:
+        """What makes the weights inside the array sum to 1."""
         return self.stored(1 / window_sum(self.weights[self.axes.index(axis)], [axis], inside))
