@@ -5,24 +5,88 @@ import re
 
 import jax
 import numpy as np
+import pytest
+from scipy import ndimage, signal
 
-from tests import oracle
+from tests import family, oracle
 from tests.support import run_python
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "recipes.md"
 RECIPES = dict(
     re.findall(r"^## ([^\n]+).*?^```python\n(.*?)^```", PAGE.read_text("utf-8"), re.S | re.M)
 )
+IMPORTS = re.search(r"^```python\n(.*?)^```", PAGE.read_text("utf-8"), re.S | re.M)[1]
 
 
 def run(title):
     names = {}
-    exec(RECIPES[title], names)
+    exec(IMPORTS + RECIPES[title], names)
     return names
 
 
-def test_every_recipe_has_a_test():
-    assert len(RECIPES) == PAGE.read_text("utf-8").count("```python") == 4
+def test_millers_divisive_normalization():
+    x = np.maximum(oracle.random((2, 3, 24)), 0)
+    miller = run("Miller's divisive normalization")["miller"]
+
+    def formula(width, alpha=3.0, beta=0.6, k=1.5):
+        window = np.exp(-abs(np.arange(-10, 11)) / width)
+        pooled = ndimage.correlate1d(np.float64(x) ** 2, window, mode="constant") / width
+        return np.float64(x) ** 2 / (k * (1 + alpha * pooled)) ** beta
+
+    def with_slope(width):
+        return jax.jvp(lambda width: miller(x, width, 3.0, 0.6, 1.5, 10), [width], [1.0])
+
+    y, slope = family.run(with_slope, 2.5)
+    oracle.assert_close(y, formula(2.5))
+    oracle.assert_close(slope, (formula(2.5 + 1e-6) - formula(2.5 - 1e-6)) / 2e-6)
+
+
+def test_the_normalized_laplacian_pyramid():
+    band, window = oracle.random((7, 8)), abs(oracle.random((3, 5), seed=1))
+    y = run("The normalized Laplacian pyramid")["normalize_band"](band[..., None], window, 0.0248)
+    amplitude = signal.convolve2d(abs(np.float64(band)), window, "same")
+    oracle.assert_close(y[..., 0], band / (0.0248 + amplitude))
+
+
+def test_burgs_model_away_from_the_border():
+    x, mixing = oracle.random((1, 7, 8, 3)), abs(oracle.random((3, 3), seed=1))
+    n, sigma = np.float32([0.7, 1, 2.2]), np.float32([0.5, 1, 2])
+    burg = run("Burg's model of V1")["burg"]
+
+    def step(x, n):
+        y, pullback = jax.vjp(lambda x, n: burg(jax.nn.relu(x), n, sigma, mixing), x, n)
+        return y, pullback(y)
+
+    y, grads = family.run(step, x, n)
+    powers = np.maximum(np.float64(x), 0) ** n
+    expected = powers / (sigma**n + ndimage.uniform_filter(powers, (1, 5, 5, 1)) @ mixing)
+    oracle.assert_close(y[:, 2:-2, 2:-2], expected[:, 2:-2, 2:-2])
+    assert all(np.isfinite(grad).all() for grad in grads)
+
+
+@pytest.mark.parametrize(("padding", "mode"), [("zeros", "constant"), ("edge", "nearest")])
+def test_mscn(padding, mode):
+    image = np.random.default_rng(0).integers(240, 256, (9, 10)).astype(np.float64)
+    window = np.exp(-np.add.outer(*[np.arange(-3, 4) ** 2] * 2) / (2 * (7 / 6) ** 2))
+    mean, square = (
+        ndimage.correlate(v, window / window.sum(), mode=mode) for v in (image, image**2)
+    )
+    mscn = run("MSCN")["mscn"]
+    y = family.run(lambda image: mscn(image, padding), image[..., None])
+    oracle.assert_close(y[..., 0], (image - mean) / (np.sqrt(square - mean**2) + 1))
+
+
+def test_jarretts_normalization_as_torch7_has_it():
+    x = oracle.random((10, 11, 3))
+
+    def blur(v):
+        return ndimage.uniform_filter(np.float64(v), (9, 9, 1), mode="constant").mean(2)[..., None]
+
+    inside = blur(np.ones(x.shape))
+    centred = x - blur(x) / inside
+    theirs = centred / np.maximum(np.sqrt(blur(centred**2)) / inside, 1e-4)
+    y = family.run(run("Jarrett's local contrast normalization")["jarrett"], x)
+    oracle.assert_close(y, theirs / np.sqrt(inside))
 
 
 def test_equinox():
@@ -30,13 +94,13 @@ def test_equinox():
     x, convolution = names["x"], names["model"].layers[0]
     activations = np.asarray(jax.vmap(convolution)(x), np.float64)
 
-    def block(activations):
+    def norm_pool(activations):
         y = oracle.lrn(np.maximum(activations, 0), alpha=2.0, axis=1)
         windows = np.lib.stride_tricks.sliding_window_view(y, (3, 3), (2, 3))
         return windows[:, :, ::2, ::2].max((-2, -1))
 
-    oracle.assert_close(names["y"], block(activations))
-    slope = oracle.slope(lambda bias: block(activations + bias).sum(), np.zeros((8, 1, 1)))
+    oracle.assert_close(names["y"], norm_pool(activations))
+    slope = oracle.slope(lambda bias: norm_pool(activations + bias).sum(), np.zeros((8, 1, 1)))
     oracle.assert_close(names["grads"].layers[0].bias, slope, 3e-5)
 
 
@@ -46,6 +110,7 @@ def test_keras(tmp_path):
 import os, sys
 os.chdir(sys.argv[1])
 sys.modules["tensorflow"] = None  # Keras would import it, if it is installed
+{IMPORTS}
 {RECIPES["Keras 3 on JAX"]}
 np.savez("results", before=loaded.layers[0](x), after=loaded(x), loss=history["loss"])
 """

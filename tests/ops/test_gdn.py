@@ -9,6 +9,7 @@ import pytest
 
 import lrnjax
 from lrnjax import generalized_divisive_norm as gdn
+from lrnjax._core import taps
 from tests import oracle
 from tests.family import run
 
@@ -88,12 +89,16 @@ def test_values_and_every_gradient_with_one_rounding(shape, axis, dtype, options
         ((3, 2, 3, 2), -1, (2, 2, 2), False, "zeros"),
         (SHAPE, -1, (2, 3), True, "zeros"),
         (SHAPE, 1, (8, 2), True, "wrap"),
-        ((1, 7, 6, 2), -1, (10, 9), True, "zeros"),  # too many taps to unroll
     ],
 )
 def test_windows(shape, axis, window, depthwise, padding):
     point = arguments(shape, axis, window=window, depthwise=depthwise)
     check(point, axis=axis, padding=padding, **GDN1)
+
+
+def test_a_depthwise_window_with_too_many_taps_to_unroll(monkeypatch):
+    monkeypatch.setattr(taps, "_MOST_UNROLLED", 2)
+    check(arguments((1, 7, 6, 2), window=(3, 4), depthwise=True))
 
 
 def test_float64_with_traced_exponents(x64):

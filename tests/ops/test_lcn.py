@@ -10,6 +10,7 @@ from scipy import ndimage
 
 import lrnjax
 from lrnjax import local_contrast_norm as lcn
+from lrnjax._core import taps
 from tests import oracle
 from tests.family import run
 
@@ -92,11 +93,15 @@ def test_the_oracles_gradients_are_the_slopes_of_its_values(options):
         (SHAPE, np.float32, {"size": (2, 3, 2), "axis": (1, 2, 3), "padding": "wrap"}),
         (SHAPE, jnp.bfloat16, {"size": 3, "padding": "symmetric"}),
         (SHAPE, np.float16, {"size": 3, "k": 1}),
-        ((70,), np.float32, {"size": 66, "axis": 0, "sigma": 20}),  # too many taps to unroll
     ],
 )
 def test_values_and_the_gradient(shape, dtype, options):
     check(oracle.random(shape, dtype), **options)
+
+
+def test_a_window_with_too_many_taps_to_unroll(monkeypatch):
+    monkeypatch.setattr(taps, "_MOST_UNROLLED", 2)
+    check(oracle.random(13), size=5, axis=0, sigma=2)
 
 
 def test_plain_rounds_once():

@@ -42,8 +42,8 @@ def generalized_divisive_norm(
     >>> x = jnp.array([3.0, -4.0])
     >>> print(lrnjax.generalized_divisive_norm(x, jnp.ones((2, 2)), 0.0).round(3))
     [ 0.6 -0.8]
-    >>> print(lrnjax.generalized_divisive_norm(x, jnp.eye(2), 1.0, alpha=1, epsilon=1).round(3))
-    [ 0.75 -0.8 ]
+    >>> print(lrnjax.generalized_divisive_norm(x, jnp.ones((2, 2)), 1.0, alpha=1, epsilon=1))
+    [ 0.375 -0.5  ]
 
     Args:
         x: An array, taken as in `local_response_norm`. The result has its dtype.
