@@ -68,8 +68,8 @@ struct Channels {
     }
   }
 
-  // dx = g * gain + x * inverse * norm_grad, where the last two are 1 / norm and the gradient of
-  // the norm, but for a power of two that moves from one to the other.
+  // dx = g * gain + x * inverse * norm_grad, where `inverse` is lift / norm, and `norm_grad` is the
+  // gradient of the norm divided by `lift`.
   NOINLINE void BackwardFactors(Range range, Array<F> scaled_sum_gx, F* gains, F* inverses,
                                 F* norm_grads) const {
     const F divisor = Divisor();

@@ -14,7 +14,7 @@ INLINE int64_t Padded(int64_t channels) { return (channels / kWidestPack + 2) * 
 
 // The passes are static and take a copy of the image, so that stores cannot force reloads.
 template <class T, class Layout>
-struct Image {
+struct GrnImage {
   using F = Wide<T>;
   using Place = typename Layout::Place;
 
@@ -25,7 +25,7 @@ struct Image {
   F* scratch[kScratchArrays];
   F* scaled_sum_gx;  // times Channels::BackwardRescaleFactor
 
-  Image(const GrnJob& job, int64_t image, void* memory)
+  GrnImage(const GrnJob& job, int64_t image, void* memory)
       : layout{job.channels, job.positions},
         x(job.x, image, job.channels * job.positions),
         g(job.g, image, x.size),
@@ -58,7 +58,7 @@ struct Image {
     return mask.data ? Keep(at.IsUnmasked(mask), v) : v;
   }
 
-  static NOINLINE void SumSquares(const Image self, Range range, F* sums, const F* factors) {
+  static NOINLINE void SumSquares(const GrnImage self, Range range, F* sums, const F* factors) {
     self.layout.Sum(range, {sums}, self.scratch + 2, [&](Place at) ALWAYS_INLINE {
       self.Prefetch(self.x, at);
       const Pack<F> v = self.Counted(at) * at.Of(factors);
@@ -66,7 +66,7 @@ struct Image {
     });
   }
 
-  static void ForwardSums(const Image self, Range range) {
+  static void ForwardSums(const GrnImage self, Range range) {
     F* const sums = self.scratch[0];
     F* const factors = self.scratch[1];
     for (int64_t c = range.begin; c < range.end; c += Pack<F>::kSize) {
@@ -80,7 +80,7 @@ struct Image {
     self.channels.SetNorms(range, sums, factors);
   }
 
-  static NOINLINE void Forward(const Image self, Range range) {
+  static NOINLINE void Forward(const GrnImage self, Range range) {
     F* const gains = self.scratch[0];
     F* const offsets = self.scratch[1];
     self.channels.ForwardFactors(range, gains, offsets);
@@ -89,7 +89,7 @@ struct Image {
     });
   }
 
-  static NOINLINE void BackwardSums(const Image self, Range range) {
+  static NOINLINE void BackwardSums(const GrnImage self, Range range) {
     F* const sum_gx = self.scratch[0];
     F* const sum_g = self.scratch[1];
     const F factor = self.channels.BackwardRescaleFactor();
@@ -110,7 +110,7 @@ struct Image {
     }
   }
 
-  static NOINLINE void Backward(const Image self, Range range) {
+  static NOINLINE void Backward(const GrnImage self, Range range) {
     F* const gains = self.scratch[0];
     F* const inverses = self.scratch[1];
     F* const norm_grads = self.scratch[2];
@@ -133,11 +133,11 @@ int64_t TaskChannels(const GrnJob& job) {
 
 template <class T, class Layout>
 void RunTask(const GrnJob& job, int64_t task, void* scratch, double*) {
-  using Passes = Image<T, Layout>;
+  using Passes = GrnImage<T, Layout>;
   const int64_t width = TaskChannels(job);
   const int64_t parts = CeilDiv(job.channels, width);
   const Range range{task % parts * width, Min(job.channels, (task % parts + 1) * width)};
-  const Image<T, Layout> image(job, task / parts, scratch);
+  const GrnImage<T, Layout> image(job, task / parts, scratch);
   if (job.passes != GrnPasses::kResult) {
     job.g ? Passes::BackwardSums(image, range) : Passes::ForwardSums(image, range);
   }

@@ -43,12 +43,10 @@ struct LrnTiling {
   }
 
  private:
-  // Whether consecutive runs would leave the cache, or be too few for the threads.
+  // Whether a window would leave the cache between consecutive runs.
   bool NeighboursAreFarApart(const LrnJob& job) const {
-    if (job.axis_count > 1 || job.axes[0].stride < kConsecutiveRun) return false;
-    const int64_t span = before + after;
-    const int64_t per_thread = job.elements / CeilDiv(job.threads, job.groups);
-    return span > kCachedSpan || (job.g && kWindowsPerTask * span > per_thread);
+    return job.axis_count == 1 && job.axes[0].stride >= kConsecutiveRun &&
+           before + after > kCachedSpan;
   }
 
   void CutIntoColumns(const LrnJob& job) {

@@ -18,6 +18,7 @@ struct ChannelWindow {
   Int<F> channels, before, after;
 
   INLINE ChannelWindow Mirrored() const { return {channel, channels, after, before}; }
+  INLINE ChannelWindow Alone() const { return {channel, channels, 0, 0}; }
 
   // Calls f(j, mask) for each neighbour j of the pack at i. The mask says which lanes have it.
   template <class Function>
@@ -104,8 +105,8 @@ class Stages {
             static_cast<Int<F>>(job_.after)};
   }
 
-  // Calls f(i, sum of squares, scale) for each pack. A window is summed an iteration early, so that
-  // its loads overlap the long chain of products in f.
+  // Calls f(i, sum of squares, scale) for each pack. A scale is computed an iteration early, so
+  // that its loads overlap the long chain of products in f.
   template <class Function>
   INLINE void ForScales(int64_t n, Function f) const {
     const ChannelWindow<F> window = Window();
@@ -122,11 +123,16 @@ class Stages {
       if (__builtin_expect(a == 0, 0)) sum = Drop(sum == kInfinity<F>, sum);
       return sum;
     };
-    P next{};
+    P next_squares{};
+    P next_scale{};
     for (int64_t i = -kSize; i < n; i += kSize) {
-      const P squares = next;
-      if (i + kSize < n) next = squares_at(i + kSize);
-      if (i >= 0) f(i, squares, k + a * squares);
+      const P squares = next_squares;
+      const P scale = next_scale;
+      if (i + kSize < n) {
+        next_squares = squares_at(i + kSize);
+        next_scale = k + a * next_squares;
+      }
+      if (i >= 0) f(i, squares, scale);
     }
   }
 
@@ -173,22 +179,20 @@ class Stages {
 
   // The gradient of u, from what StoreRatios left. It is 0 where ReLU cut u off.
   NOINLINE void Gradient(int64_t n, F* to, Upcoming upcoming) const {
-    const ChannelWindow<F> window = Window().Mirrored();
     const F* u = u_;
     const F* d = d_;
     const F* ratios = ratios_;
     const F factor = -2 * a_ * beta_;
+    // Without a factor, a neighbour that is not finite must have no effect.
+    const ChannelWindow<F> window = factor == 0 ? Window().Alone() : Window().Mirrored();
     const F cut_off = job_.relu ? 0 : __builtin_nan("");  // no u equals NaN
     for (int64_t i = 0; i < n; i += kSize) {
       upcoming.Fetch(i);
       const P weight = factor * Load(u + i);
-      P sum = Load(d + i);
-      if (__builtin_expect(factor != 0, 1)) {  // else a neighbour that is not finite has no effect
-        sum = sum + Load(d + i) * (Load(ratios + i) * weight);
-        window.ForNeighbours(i, [&](int64_t j, Mask<F> has_it) ALWAYS_INLINE {
-          sum = Select(has_it, sum + Load(d + j) * (Load(ratios + j) * weight), sum);
-        });
-      }
+      P sum = Load(d + i) + Load(d + i) * (Load(ratios + i) * weight);
+      window.ForNeighbours(i, [&](int64_t j, Mask<F> has_it) ALWAYS_INLINE {
+        sum = Select(has_it, sum + Load(d + j) * (Load(ratios + j) * weight), sum);
+      });
       Store(to + i, Select(Load(u + i) == cut_off, P{}, sum));
     }
   }
