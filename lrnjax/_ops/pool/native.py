@@ -15,7 +15,7 @@ from lrnjax._ops.pool.op import Pool, PoolWindow
 SPLITS_BATCH: Final = True
 _CONSTANTS = ("lrn.a", "lrn.beta", "lrn.k")
 _LARGEST_WINDOW = 128  # the kernel adds LRN's window one by one, while `xla` doubles partial sums
-_MOST_OVERLAP = 40  # likewise for pooling: each input looks at every window that holds it
+_MOST_OVERLAP = 30  # likewise for pooling: each input looks at every window that holds it
 _VECTOR = 8  # with fewer channels, some of the kernel's lanes are idle
 
 
