@@ -189,10 +189,10 @@ def array(
 
 def not_negative(name: str, value: Any, *, scalar: bool = False) -> jax.Array:
     """An `array` that is finite and at least 0. The values of a traced one cannot be checked."""
-    with jax.ensure_compile_time_eval():  # so that concrete values stay concrete under jit
-        result = array(name, value, scalar=scalar)
-    if not is_traced(result):
-        check_not_negative(name, jax.device_get(result))
+    result = array(name, value, scalar=scalar)  # under jit it is traced even if `value` is not
+    if not any(map(is_traced, jax.tree.leaves(value))):
+        with np.errstate(over="ignore"):
+            check_not_negative(name, np.asarray(jax.device_get(unwrap(value)), result.dtype))
     return result
 
 

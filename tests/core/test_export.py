@@ -66,6 +66,8 @@ def test_a_symbolic_batch_and_its_gradient_load_without_lrnjax(tmp_path):
         ("divisive", None),
         ("grn", None),
         ("gdn", None),
+        ("spatial_gdn", None),
+        ("lcn", None),
         ("pool", None),
     ],
 )

@@ -1,4 +1,4 @@
-"""The block against PyTorch's separate calls, live."""
+"""The fused LRN-pool against PyTorch's separate calls, live."""
 
 import functools
 import itertools
@@ -40,7 +40,7 @@ def test_values_and_gradients(
     g = 1 + abs(oracle.random(y.shape, seed=2))
     expected = y.detach(), *torch.autograd.grad(y, leaves, torch.tensor(g, dtype=torch.float64))
 
-    def block(x, bias):
+    def fused(x, bias):
         return lrnjax.local_response_norm_pool(
             x,
             **lrnjax.conventions.torch(size, alpha=2.0),
@@ -54,7 +54,7 @@ def test_values_and_gradients(
             implementation=implementation,
         )
 
-    actual, pullback = jax.vjp(block, x, bias)
+    actual, pullback = jax.vjp(fused, x, bias)
     for ours, theirs in zip((actual, *pullback(g)), expected, strict=True):
         oracle.assert_close(ours, theirs.numpy())
 

@@ -95,8 +95,9 @@ def _weights(size: Any, sigma: Any, count: int, dtype: np.dtype) -> list[Any]:
         vectors: list[Any] = [np.full(n, 1 / n) for n in sizes]
     else:
         vectors = list(map(gaussian_weights, sizes, _for_each_axis("sigma", sigma, count)))
+    vectors = [v.astype(dtype) for v in vectors]
     # An explicit transfer, which `jax.transfer_guard("disallow")` permits.
-    return [jax.device_put(v.astype(dtype)) for v in vectors]
+    return [v if checks.is_traced(v) else jax.device_put(v) for v in vectors]
 
 
 def _for_each_axis(name: str, value: Any, count: int) -> list[Any]:
