@@ -4,37 +4,22 @@ import importlib
 from typing import TYPE_CHECKING
 
 from lrnjax import _cpu as _cpu  # registers the kernels, which a stored executable needs
-from lrnjax import conventions
-from lrnjax._choice import choose_implementation
-from lrnjax._core.dispatch import Choice, prefer_implementation
-from lrnjax._core.op import Implementation
-from lrnjax._gaussian import gaussian_weights
-from lrnjax._ops.gdn.api import generalized_divisive_norm
-from lrnjax._ops.grn.api import global_response_norm
-from lrnjax._ops.l2.api import l2_normalize
-from lrnjax._ops.lcn.api import local_contrast_norm
-from lrnjax._ops.lrn.api import local_response_norm, local_response_norm_grad
-from lrnjax._ops.lrn.divisive import divisive_norm
-from lrnjax._ops.pool.api import local_response_norm_pool
+from lrnjax import conventions as conventions
+from lrnjax._choice import choose_implementation as choose_implementation
+from lrnjax._core.dispatch import Choice as Choice
+from lrnjax._core.dispatch import prefer_implementation as prefer_implementation
+from lrnjax._core.op import Implementation as Implementation
+from lrnjax._gaussian import gaussian_weights as gaussian_weights
+from lrnjax._ops.gdn.api import generalized_divisive_norm as generalized_divisive_norm
+from lrnjax._ops.grn.api import global_response_norm as global_response_norm
+from lrnjax._ops.l2.api import l2_normalize as l2_normalize
+from lrnjax._ops.lcn.api import local_contrast_norm as local_contrast_norm
+from lrnjax._ops.lrn.api import local_response_norm as local_response_norm
+from lrnjax._ops.lrn.api import local_response_norm_grad as local_response_norm_grad
+from lrnjax._ops.lrn.divisive import divisive_norm as divisive_norm
+from lrnjax._ops.pool.api import local_response_norm_pool as local_response_norm_pool
 
 __version__ = "0.2.0"
-
-__all__ = [
-    "Choice",
-    "Implementation",
-    "choose_implementation",
-    "conventions",
-    "divisive_norm",
-    "gaussian_weights",
-    "generalized_divisive_norm",
-    "global_response_norm",
-    "l2_normalize",
-    "local_contrast_norm",
-    "local_response_norm",
-    "local_response_norm_grad",
-    "local_response_norm_pool",
-    "prefer_implementation",
-]
 
 # `lrnjax.linen` works after a plain `import lrnjax`, which must not import Flax itself. Type
 # checkers must not see `__getattr__`, or they would accept any misspelt name.
@@ -42,6 +27,9 @@ if TYPE_CHECKING:
     from lrnjax import linen as linen
     from lrnjax import nnx as nnx
 else:
+    __all__ = [
+        n for n in dir() if not n.startswith("_") and n not in ("importlib", "TYPE_CHECKING")
+    ]
 
     def __getattr__(name: str) -> object:
         if name in ("linen", "nnx"):
