@@ -26,6 +26,7 @@ STRONG = {"alpha": 2.0, "k": 1.5}  # so that the window's sum matters
 POWERS_OUT_OF_RANGE = [
     ([4e-9, 0, -8e-9, 12e-9], {"alpha": 1e-4, "beta": 2.0, "k": 0.0, "gain": 1e-10}),
     ([3e6, 0, -6e6, 9e6], {"alpha": 1.0, "beta": 3.0, "k": 1.0, "gain": 1e10}),
+    ([1e-5, 0, -2e-5, 3e-5], {"alpha": 5e29, "beta": -2.0, "k": 0.0, "gain": 1e-10}),
 ]
 
 
@@ -119,4 +120,5 @@ def check_pool(run, x, *, save=True, tile=None, gain=1, close=oracle.assert_clos
 
 
 def xla_residuals(op, x, target):
-    return jax.jit(functools.partial(pool_xla.forward, save=True, target=target))(op, x)[1]
+    forward = functools.partial(pool_xla.forward, save=True, target=target)
+    return jax.jit(forward)(op, np.float32(x))[1]

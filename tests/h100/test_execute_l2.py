@@ -72,6 +72,8 @@ def test_zeros_nan_and_inf_are_as_in_xla(run, dtype):
         _, dx = xla.backward(op, x, residuals, g, wrt=frozenset(), target=target)
         return y, *residuals, dx
 
-    expected = with_xla(describe(lrnjax.l2_normalize, x), x, g, run.target)
+    op = describe(lrnjax.l2_normalize, x)
+    expected = with_xla(op, np.float32(x), np.float32(g), run.target)
     for actual, value in zip(run_l2(run, x, g), expected, strict=True):
-        np.testing.assert_allclose(actual, value, rtol=2e-3 if dtype == jnp.float16 else 1e-4)
+        rounded = np.asarray(value).astype(actual.dtype)
+        np.testing.assert_allclose(actual, rounded, rtol=2e-3 if dtype == jnp.float16 else 1e-4)

@@ -37,6 +37,14 @@ def test_gaps_between_windows_and_a_halo_wider_than_a_run(run):
     check_pool(run, oracle.random((1, 4, 2, 512)), tile=tile, size=6, **geometry)
 
 
+@pytest.mark.parametrize(
+    ("shape", "kwargs"),
+    [((3, 2, 2, 16), {}), ((2, 1, 7, 16), {"strides": (3, 3), "pool_first": True})],
+)
+def test_a_ceil_mode_window_larger_than_the_input(run, shape, kwargs):
+    check_pool(run, oracle.random(shape), size=3, ceil_mode=True, **kwargs)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_random_shapes_and_geometries(run, seed):
     rng = np.random.default_rng(seed)

@@ -17,6 +17,7 @@ from benchmarks.cases import BOTH
         ("L2, channels first", "pallas", 5, 5.2),
         ("L2", "xla", 5, 7.3),
         ("GRN", "lrnjax", 5, 6.2),
+        ("GDN", "lrnjax", 5, 19.8),
         ("LRN, learning its constants", "lrnjax", 5, 9.2),
         ("`divisive_norm`, 5 weights", "lrnjax", 5, 9.2),
         ("LRN, 3×3 within each channel", "lrnjax", 5, 10),
