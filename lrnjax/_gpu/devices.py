@@ -59,7 +59,7 @@ def drawback(x: jax.ShapeDtypeStruct, target: Target, *, channels: int, padded: 
     """Why no kernel should be the default for `x`, whatever the operator.
 
     `padded` is the number that the kernel would pad its `channels` to. That copies every operand
-    and result, which moves more bytes than any kernel saves.
+    and result, which costs more than the kernel saves.
     """
     if target.device_kind is None:
         return "the GPU's architecture is not known here"
