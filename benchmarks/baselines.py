@@ -72,6 +72,20 @@ def _mix(v: jax.Array, matrix: jax.Array, axis: int) -> jax.Array:
     return jnp.moveaxis(jnp.moveaxis(v, axis, -1) @ matrix, -1, axis)
 
 
+def _power(v: jax.Array, exponent: Any) -> jax.Array:
+    """With the usual exponents written out."""
+    if not isinstance(exponent, float):
+        return v ** exponent.astype(v.dtype)
+    usual = {
+        2.0: jnp.square,
+        1.0: jnp.positive,
+        0.5: lax.sqrt,
+        -0.5: lax.rsqrt,
+        -1.0: jnp.reciprocal,
+    }
+    return usual[exponent](v) if exponent in usual else v**exponent
+
+
 def lrn(x: jax.Array, size: int, *, alpha: Any, beta: Any, k: Any, axis: Axis) -> jax.Array:
     """From `reduce_window` and `**`."""
     window = [size if a in _axes(axis) else 1 for a in range(x.ndim)]
@@ -125,7 +139,7 @@ def divisive(
     """A weighted sum of shifted slices, which is faster than a convolution with one feature."""
     weights = weights.astype(x.dtype)
     shifts = _shifts(x * x, _axes(axis), weights.shape, padding)
-    return x / (1 + sum(weights[tap] * squares for tap, squares in shifts)) ** beta
+    return x * _power(1 + sum(weights[tap] * squares for tap, squares in shifts), -beta)
 
 
 @jax.ensure_compile_time_eval()  # so that fixed weights give a constant
@@ -144,7 +158,7 @@ def divisive_by_banded_product(
     x: jax.Array, weights: Any, *, beta: float, axis: int, padding: str = "zeros"
 ) -> jax.Array:
     matrix = _banded(weights, x.shape[axis], padding).astype(x.dtype)
-    return x / (1 + _mix(x * x, matrix, axis)) ** beta
+    return x * _power(1 + _mix(x * x, matrix, axis), -beta)
 
 
 def divisive_by_convolution(
@@ -155,7 +169,7 @@ def divisive_by_convolution(
         weights.reshape(-1, weights.shape[-1]), x.shape[axis[-1]], padding
     )
     kernel = kernel.reshape(*weights.shape[:-1], *kernel.shape[1:]).astype(x.dtype)
-    return x / (1 + _convolve(x * x, kernel, axis[-1], padding)) ** beta
+    return x * _power(1 + _convolve(x * x, kernel, axis[-1], padding), -beta)
 
 
 def l2(x: jax.Array, *, axis: Axis) -> jax.Array:
@@ -166,20 +180,6 @@ def grn(x: jax.Array, gamma: jax.Array, beta: jax.Array, *, axis: int) -> jax.Ar
     response = jnp.sqrt(jnp.sum(x * x, _space(x, axis), keepdims=True))
     relative = response / (response.mean(axis, keepdims=True) + 1e-6)
     return along(gamma, x, axis) * (x * relative) + along(beta, x, axis) + x
-
-
-def _power(v: jax.Array, exponent: Any) -> jax.Array:
-    """With the usual exponents written out."""
-    if not isinstance(exponent, float):
-        return v ** exponent.astype(v.dtype)
-    usual = {
-        2.0: jnp.square,
-        1.0: jnp.positive,
-        0.5: lax.sqrt,
-        -0.5: lax.rsqrt,
-        -1.0: jnp.reciprocal,
-    }
-    return usual[exponent](v) if exponent in usual else v**exponent
 
 
 def gdn(

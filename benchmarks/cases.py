@@ -86,13 +86,11 @@ def learned_constants(fixed: Case) -> Case:
     return fixed.learning("alpha", "beta", "k").but(variant="learning alpha, beta and k")
 
 
-def divisive(
-    layer: Layer, batch: int, last: bool, window: tuple[int, ...], beta: float = 0.75
-) -> Case:
+def divisive(layer: Layer, batch: int, last: bool, window: tuple[int, ...]) -> Case:
     """`divisive_norm` with fixed weights: across the channels, over space, or over both."""
     space, channel = ((1, 2), 3) if last else ((2, 3), 1)
     axis = {1: channel, 2: space, 3: (*space, channel)}[len(window)]
-    kwargs = {"weights": weights(window), "beta": beta, "axis": axis}
+    kwargs = {"weights": weights(window), "beta": 0.75, "axis": axis}
     variant = f"{'×'.join(map(str, window))} weights"
     return Case("divisive", layer.name, layer.shape(batch, last), last, kwargs, variant=variant)
 

@@ -86,15 +86,20 @@ def weights(batch: int) -> Groups:
     """`divisive_norm` with wide windows, fixed and learned, at a quarter of the batch."""
 
     def fixed_and_learned(case: Case, *contenders: str) -> Groups:
-        case = case.but(contenders=contenders, passes=(BOTH,))
+        # At the default beta the power is cheap by hand too, so the window decides.
+        case = case.with_kwargs(beta=0.5).but(contenders=contenders, passes=(BOTH,))
         yield [case]
         yield [case.learning("weights").but(variant=f"learning {case.variant}")]
 
     batch = max(batch // 4, 1)
-    for channels, side, size in [(96, 27, 65), (96, 27, 161), (384, 13, 65), (384, 13, 161)]:
-        for last in LAYOUTS:
-            case = cases.divisive(Layer("wide", channels, side, side), batch, last, (size,))
-            yield from fixed_and_learned(case, "lrnjax", "xla", "banded product")
+    for channels, side, size, last in [
+        (96, 27, 161, True),
+        (96, 27, 65, False),
+        (384, 13, 65, True),
+        (384, 13, 161, False),
+    ]:
+        case = cases.divisive(Layer("wide", channels, side, side), batch, last, (size,))
+        yield from fixed_and_learned(case, "lrnjax", "xla", "banded product")
     for last in LAYOUTS:
         case = cases.divisive(Layer("dense", 16, 32, 32), batch, last, (9, 9, 31))
         yield from fixed_and_learned(case, "lrnjax", "dense convolution")
@@ -145,7 +150,7 @@ def general_gdn(batch: int) -> Groups:
         ("3×3 window", Layer("GDN", 32, 32, 32), {}, (3, 3), False),
         ("5×5 depthwise window", Layer("GDN", 32, 32, 32), ones, (5, 5), True),
     ]:
-        contenders = ("lrnjax", "hand-written", *(["shifted slices"] if window else []))
+        contenders = ("lrnjax", "hand-written", *(["shifted slices"] if depthwise else []))
         parameters = cases.gdn_parameters(layer.channels, window, depthwise=depthwise)
         for last in LAYOUTS:
             case = cases.over_channels("gdn", layer, max(batch // 4, 1), last).with_kwargs(**kwargs)
