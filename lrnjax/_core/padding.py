@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Literal
 
@@ -17,6 +18,12 @@ def pad(v: jax.Array, reach: Mapping[int, tuple[int, int]], mode: Padding = "zer
 
     `jnp.pad` emits a slice for each repetition of the axis, so `fold` a wide window first.
     """
+    if mode == "edge":  # `jnp.pad` slices every axis, which makes a split batch exchange images
+        for axis, (before, after) in reach.items():
+            first, last = (lax.index_in_dim(v, i, axis % v.ndim) for i in (0, v.shape[axis] - 1))
+            parts = [jnp.repeat(first, before, axis), v, jnp.repeat(last, after, axis)]
+            v = jnp.concatenate(parts, axis)
+        return v
     widths = [reach.get(axis, (0, 0)) for axis in range(-v.ndim, 0)]
     return jnp.pad(v, widths, "constant" if mode == "zeros" else mode)
 
@@ -40,7 +47,8 @@ def fold(weights: jax.Array, axis: int, length: int, mode: Padding) -> jax.Array
         taps = pad(taps, {-1: (before, -(before + size) % kept)})
         folded = taps.reshape(*taps.shape[:-1], -1, kept).sum(-2)
     else:
-        low, folded, high = lax.split(taps, [first, kept, size - first - kept], taps.ndim - 1)
+        ends = itertools.pairwise([0, first, first + kept, size])
+        low, folded, high = (lax.slice_in_dim(taps, start, end, axis=-1) for start, end in ends)
         if mode == "edge":
             folded += pad(low.sum(-1, keepdims=True), {-1: (0, kept - 1)})
             folded += pad(high.sum(-1, keepdims=True), {-1: (kept - 1, 0)})

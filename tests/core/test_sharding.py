@@ -192,6 +192,21 @@ def test_per_example_gradients_with_parameters_made_outside_the_mesh(needs_nativ
     assert not collectives(compiled)
 
 
+@pytest.mark.parametrize("padding", ["edge", "symmetric", "reflect", "wrap"])
+def test_padding_exchanges_nothing_along_the_batch(padding):
+    x = jax.ShapeDtypeStruct(SHAPE, "float32", sharding=NamedSharding(make_mesh("auto"), P("i")))
+    grad = jax.grad(lambda x: lrnjax.divisive_norm(x, np.ones(3), padding=padding).sum())
+    assert not collectives(jax.jit(grad).lower(x).compile(QUICKLY))
+
+
+@pytest.mark.parametrize("name", ["divisive", "gdn", "lcn"])
+def test_gradients_inside_shard_map_over_part_of_an_explicit_mesh(name):
+    mesh = make_mesh("explicit")
+    f = mapped(function(name, None), mesh, P("i"), axis_names={"i"})
+    with jax.set_mesh(mesh):
+        check_step(name, with_gradients(f), placed(name, mesh, P("i", None, None, None)))
+
+
 def test_an_automatic_mesh_with_no_batch_axis(needs_native):
     values = oracle.random((8, 4))
     x = jax.device_put(values, NamedSharding(make_mesh("auto"), P("i")))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import typing
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from lrnjax._core import autodiff, checks
+from lrnjax._core import autodiff, checks, sharding
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.op import Implementation
@@ -69,9 +70,7 @@ def make_divisive_op(
             f"got shape {weights.shape}"
         )
     padding = checks.one_of("padding", padding, typing.get_args(Padding))
-    weights = weights.astype(wide)
-    for i, a in enumerate(axes):
-        weights = fold(weights, i, x.shape[a], padding)
+    weights = _folded(weights.astype(wide), tuple(x.shape[a] for a in axes), padding)
 
     order = sorted(range(len(axes)), key=lambda i: axes[i])
     sizes = weights.shape
@@ -83,3 +82,12 @@ def make_divisive_op(
         jnp.transpose(weights, order),
         padding,
     )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _folded(weights: jax.Array, lengths: tuple[int, ...], padding: Padding) -> jax.Array:
+    """Compiled, so that an eager call transfers no index to the device."""
+    weights = sharding.replicate(weights)
+    for axis, length in enumerate(lengths):
+        weights = fold(weights, axis, length, padding)
+    return weights

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -49,8 +50,15 @@ def backward(
 ) -> tuple[Gradients, jax.Array]:
     """The added elements get a scale of 0, so that they count only as neighbours."""
     # Widen first, so that the gradients of an element's copies are added before they are rounded.
-    wide, fold = jax.vjp(lambda v: extend(v, op.windows, op.padding), x.astype(scale.dtype))
-    scale, g = extend(scale, op.windows), extend(g.astype(scale.dtype), op.windows)
-    op = dataclasses.replace(op, padding="zeros")
-    dop, dx = zero_padded(op, wide, (scale,), g, wrt=wrt, target=target)
-    return dop, fold(dx)[0].astype(x.dtype)
+    wide, g = x.astype(scale.dtype), g.astype(scale.dtype)
+    with_copies = functools.partial(extend, windows=op.windows, mode=op.padding)
+    dop, dx = zero_padded(
+        dataclasses.replace(op, padding="zeros"),
+        with_copies(wide),
+        (extend(scale, op.windows),),
+        extend(g, op.windows),
+        wrt=wrt,
+        target=target,
+    )
+    _, add_up_copies = jax.vjp(with_copies, _crop(dx, op.windows))
+    return dop, add_up_copies(dx)[0].astype(x.dtype)

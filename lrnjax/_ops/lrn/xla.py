@@ -50,7 +50,7 @@ def backward(
         return banded.backward(op, x, residuals, g, wrt=wrt, target=target)
     if _too_many_weights_for_slices(op):
         return conv.backward(op, x, residuals, g, wrt=wrt, target=target)
-    if _gains_from_chunks(op, x) and (length := chunk_length(op, x.shape, target)):
+    if (length := chunk_length(op, x.shape, target)) and _gains_from_chunks(op, x):
 
         def step(x: jax.Array, g: jax.Array, *saved: jax.Array) -> tuple[Gradients, jax.Array]:
             return backward(op, x, saved, g, wrt=wrt, target=target)

@@ -107,3 +107,24 @@ def test_a_million_weights_make_no_larger_a_program(padding):
         return lowered.as_text().count("\n")
 
     assert lines(1_000_001) < 1.1 * lines(101)
+
+
+def test_an_eager_call_folds_its_weights_with_no_implicit_transfer():
+    x, weights, _ = arguments((2, 4), (9,))
+    on_device = jax.device_put((x, weights))
+    with jax.transfer_guard("disallow"):
+        y = lrnjax.divisive_norm(*on_device, padding="wrap")
+    oracle.assert_close(y, oracle.divisive(x, weights, padding="wrap"))
+
+
+@pytest.mark.parametrize("padding", ["zeros", "wrap"])
+def test_folded_weights_on_an_explicit_mesh(padding):
+    """Stored split among the devices, and made outside the mesh for per-example gradients."""
+    x, weights, g = arguments((4, 6), (20,))
+    split = jax.NamedSharding(jax.make_mesh((2,), ("i",), devices=jax.devices("cpu")), jax.P("i"))
+    y, gradients = oracle.divisive_step(x, g, weights, padding=padding)
+    f = functools.partial(step, padding=padding)
+    x, g, split_weights = jax.device_put((x, g, weights), split)
+    oracle.assert_close(jax.jit(f)(x, split_weights, g)[0], y)
+    each = jax.jit(lambda x, g: jax.vmap(f, (0, None, 0))(x, jax.numpy.asarray(weights), g))(x, g)
+    oracle.assert_close(np.sum(jax.device_get(each[2]), 0), gradients["weights"])
