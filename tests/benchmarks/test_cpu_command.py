@@ -5,10 +5,9 @@ import sys
 
 import pytest
 
-from benchmarks import __main__ as command
 from benchmarks import cases, rows
 from benchmarks.cases import BOTH, FORWARD
-from benchmarks.cpu import peers, plot, summary, sweep
+from benchmarks.cpu import command, peers, plot, summary, sweep
 from benchmarks.cpu.measure import measure
 from benchmarks.cpu.sections import SECTIONS
 from benchmarks.layers import Layer
