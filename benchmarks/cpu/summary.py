@@ -186,10 +186,10 @@ def _mesh(rows: Sequence[Row]) -> Table:
         "shard_map": "`shard_map` around each call",
         "xla": "Automatic mesh, on `xla`",
     }
-    yield ["", "ms", "times as long as `shard_map`", "temporaries on each device, MB"]
+    yield ["", "times as long as `shard_map`", "temporaries on each device, MB"]
     for row, yardstick in pairs(select(rows, section="mesh"), {}, {"contender": "shard_map"}):
-        cost = "" if row is yardstick else _median_gain(row, yardstick)
-        yield [labels[row.contender], _median_ms(row), cost, number(row.temporaries / 1e6)]
+        cost = f"1 ({_median_ms(row)} ms)" if row is yardstick else _median_gain(row, yardstick)
+        yield [labels[row.contender], cost, number(row.temporaries / 1e6)]
 
 
 def _memory(rows: Sequence[Row]) -> Table:
