@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
@@ -54,6 +55,18 @@ def retyped(aval: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
 def zeros(aval: Any) -> jax.Array:
     """Zeros of exactly this type, sharding and varying axes included."""
     return ad.zeros_like_aval(aval)
+
+
+def stored(v: jax.Array, axis: int) -> jax.Array:
+    """`v`, which XLA will store. It would otherwise compute it again for each tap that reads it.
+
+    On a CPU, jax 0.10 fuses across a barrier but not across padding, which goes along `axis`.
+    """
+    if jax.__version_info__ >= (0, 12):
+        return lax.optimization_barrier(v)
+    widths = [(0, int(a == axis % v.ndim), 0) for a in range(v.ndim)]
+    padded = lax.optimization_barrier(lax.pad(v, np.zeros((), v.dtype), widths))
+    return lax.slice_in_dim(padded, 0, v.shape[axis], axis=axis)
 
 
 def is_zero_tangent(tangent: Any) -> bool:

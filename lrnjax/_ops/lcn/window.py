@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from lrnjax._core import jax_compat
 from lrnjax._core.numerics import along_axis
 from lrnjax._core.op import Pytree
 from lrnjax._core.padding import Padding, fold, pad
@@ -52,8 +53,9 @@ class Window(Pytree):
         return dataclasses.replace(self, weights=list(map(shorten, self.weights, self.axes)))
 
     def stored(self, arrays: T) -> T:
-        """Makes XLA store `arrays`. It would otherwise compute them again for every tap."""
-        return arrays if self.plain else lax.optimization_barrier(arrays)
+        if self.plain:
+            return arrays
+        return jax.tree.map(lambda v: jax_compat.stored(v, self.axes[-1]), arrays)
 
     def padded(self, v: jax.Array) -> jax.Array:
         return self.stored(pad(self.stored(v), self.reach, self.mode))

@@ -27,17 +27,11 @@ _MOST_UNROLLED = 16  # terms in one fused expression
 _Candidate: TypeAlias = tuple[jax.Array, Any]  # values, and the taps that they came from
 
 
-def max_pool(
-    v: jax.Array, windows: tuple[PoolWindow, ...], *, force_padding: bool = False
-) -> tuple[jax.Array, jax.Array]:
-    """Each window's maximum, and its row-major index in the padded window.
-
-    `force_padding` adds a column that no window holds, which makes XLA on a CPU store `v`.
-    """
+def max_pool(v: jax.Array, windows: tuple[PoolWindow, ...]) -> tuple[jax.Array, jax.Array]:
+    """Each window's maximum, and its row-major index in the padded window."""
     dtype = winner_dtype(windows)
     lengths = [w.output_length(v.shape[w.axis]) for w in windows]
-    edges = {w.axis: (w.before, w.after + (force_padding and w is windows[-1])) for w in windows}
-    v = _pad(v, edges, -np.inf)
+    v = _pad(v, {w.axis: (w.before, w.after) for w in windows}, -np.inf)
     if math.prod(w.size for w in windows) <= _MOST_UNROLLED:
         taps = itertools.product(*(range(w.size) for w in windows))
         candidates = [

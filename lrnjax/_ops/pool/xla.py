@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from lrnjax._core import jax_compat
 from lrnjax._core.numerics import along_axis
 from lrnjax._core.op import Backend, Gradients, Residuals, Target
 from lrnjax._ops.lrn import xla as lrn_xla
@@ -30,9 +30,7 @@ def forward(
             y, _ = lrn.forward(op.lrn, pooled, save=False, target=target)
             return {}, (y, winner, pooled) if save else (y,)
         v, _ = lrn.forward(op.lrn, u, save=False, target=target)
-        y, winner = max_pool(
-            _stored_on_a_cpu(v, target), op.windows, force_padding=_needs_padding_to_store(target)
-        )
+        y, winner = max_pool(_stored_on_a_cpu(op, v, target), op.windows)
         return {}, (y, winner) if save else (y,)
 
     _, (y, *residuals) = in_chunks(step, op, target, x)
@@ -58,8 +56,8 @@ def backward(
             z, u, dv = pooled[0], pooled[0], g
         else:
             z = _with_bias(op, x)
-            u = _stored_on_a_cpu(_relu(op, z, target), target)
-            dv = _stored_on_a_cpu(unpool(g, winner, op.windows, x.shape), target)
+            u = _stored_on_a_cpu(op, _relu(op, z, target), target)
+            dv = _stored_on_a_cpu(op, unpool(g, winner, op.windows, x.shape), target)
         dlrn, du = lrn.backward(op.lrn, u, (), dv, wrt=constants, target=target)
         if op.relu:  # test z, not u, so that a GPU need not store u
             du = jnp.where(z <= 0, 0.0, du)
@@ -71,14 +69,9 @@ def backward(
     return in_chunks(step, op, target, x, g, *residuals)
 
 
-def _stored_on_a_cpu(v: jax.Array, target: Target) -> jax.Array:
-    """Keeps XLA on a CPU from computing `v` again for each tap that reads it."""
-    return lax.optimization_barrier(v) if target.platform == "cpu" else v
-
-
-def _needs_padding_to_store(target: Target) -> bool:
-    """jax 0.10 ignores that barrier before pooling. Padding a split axis would move its shards."""
-    return target.platform == "cpu" and not target.partitioned
+def _stored_on_a_cpu(op: Pool, v: jax.Array, target: Target) -> jax.Array:
+    """An accelerator is better off computing `v` again for each tap."""
+    return jax_compat.stored(v, op.windows[-1].axis) if target.platform == "cpu" else v
 
 
 def _with_bias(op: Pool, x: jax.Array) -> jax.Array:
