@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from lrnjax._core.jax_compat import is_zero_tangent
+from lrnjax._core import jax_compat
 from lrnjax._core.numerics import along_axis, one_if_zero, widen
 from lrnjax._core.op import Constant, Pytree
 from lrnjax._core.padding import Padding
@@ -138,8 +138,8 @@ def _normalize_jvp(primals: tuple[GDN, jax.Array], tangents: Any) -> tuple[jax.A
     if _varies(dcall.gamma):
         dscale.append(call.mix(dropped_energy, dcall.gamma))
     if dscale:
-        # Without the barrier, XLA on a CPU computes the cotangent again as it transposes it.
-        stored = lax.optimization_barrier(_total(dscale))
+        # XLA on a CPU would otherwise compute the cotangent again as it transposes it.
+        stored = jax_compat.stored(_total(dscale), call.axis)
         dy.append(gain.times(x * gain.over_scale(-call.exponent * lift)) * stored)
     if _varies(dcall.beta):  # nothing enlarges its gradient later, so it needs no lift
         dy.append(gain.over_scale(x * gain.times(-call.exponent * dcall.beta)))
@@ -151,7 +151,7 @@ def _normalize_jvp(primals: tuple[GDN, jax.Array], tangents: Any) -> tuple[jax.A
 
 def _varies(tangent: Any) -> bool:
     """A static exponent stands in the tangent's pytree as it does in the call's."""
-    return not isinstance(tangent, float) and not is_zero_tangent(tangent)
+    return not isinstance(tangent, float) and not jax_compat.is_zero_tangent(tangent)
 
 
 def _log(v: jax.Array) -> jax.Array:

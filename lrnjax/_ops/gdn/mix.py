@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from lrnjax._core.mixing import mix_axis
 from lrnjax._core.padding import Padding, fold, pad
 from lrnjax._core.taps import centred_reach, window_sum
 
@@ -23,7 +22,7 @@ def mix(
     if v.size == 0:  # there is nothing to pad with
         return v
     if not window_axes:
-        return _matrix_product(v, gamma, v.ndim + axis)
+        return mix_axis(v, gamma, axis)
     for i, window_axis in enumerate(window_axes):
         gamma = fold(gamma, i, v.shape[window_axis], padding)
     reach = {a: centred_reach(n) for a, n in zip(window_axes, gamma.shape[:-2], strict=True)}
@@ -34,22 +33,6 @@ def mix(
     if padding == "zeros":  # the convolution adds these without a padded copy
         return _convolve(v, gamma, axis, reach)
     return _convolve(pad(v, reach, padding), gamma, axis, dict.fromkeys(reach, (0, 0)))
-
-
-def _matrix_product(v: jax.Array, gamma: jax.Array, axis: int) -> jax.Array:
-    """`axis` counts from the front."""
-    positions = math.prod(v.shape[axis + 1 :])
-    if isinstance(positions, int) and positions >= len(gamma):
-        return _product_for_each_image(v, gamma, axis)
-    return jnp.moveaxis(lax.dot_general(v, gamma, (((axis,), (0,)), ((), ()))), -1, axis)
-
-
-def _product_for_each_image(v: jax.Array, gamma: jax.Array, axis: int) -> jax.Array:
-    """For channels first, where gamma's copies are smaller than `v`. It needs no transposes."""
-    batch = tuple(range(axis))
-    copies = lax.broadcast(gamma, v.shape[:axis])
-    flat = lax.collapse(v, axis + 1)
-    return lax.dot_general(copies, flat, (((axis,), (axis,)), (batch, batch))).reshape(v.shape)
 
 
 def _convolve(

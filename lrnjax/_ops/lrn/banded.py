@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lrnjax._core.mixing import mix_axis
 from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._ops.lrn import conv, padding
 from lrnjax._ops.lrn.formulas import (
@@ -35,7 +36,7 @@ def cost(op: LRN, x: jax.Array | jax.ShapeDtypeStruct, target: Target) -> float:
         return math.inf
     if any(map(jax.export.is_symbolic_dim, x.shape)) or x.size == 0:
         return math.inf
-    window = _Layout(op, x.shape).dense
+    window = _Band(op, x.shape).dense
     length = x.shape[window.axis]
     rows = x.size / length + 64  # building the matrix takes as long as multiplying 64 rows by it
     return rows * length**2 * (op.taps / window.size) / x.size
@@ -43,11 +44,10 @@ def cost(op: LRN, x: jax.Array | jax.ShapeDtypeStruct, target: Target) -> float:
 
 def forward(op: LRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
     assert op.weights is not None
-    layout, weights, squares = _Layout(op, x.shape), op.weights, x * x
+    band, weights, squares = _Band(op, x.shape), op.weights, x * x
 
     def by_product() -> tuple[jax.Array, Residuals]:
-        energy = _convolve(layout.padded_images(squares), layout.matrix(weights), layout.pads)
-        scale = op.k + layout.restored(energy)
+        scale = op.k + band.correlate(squares, band.matrix(weights))
         return times_power(x, scale, op.beta), (scale,)
 
     by_convolution = functools.partial(conv.forward, op, x, save=save, target=target)
@@ -65,24 +65,23 @@ def backward(
 ) -> tuple[Gradients, jax.Array]:
     assert op.weights is not None
     (scale,) = residuals
-    layout, terms = _Layout(op, x.shape), lifted_terms(op, x, g, scale)
+    band, terms = _Band(op, x.shape), lifted_terms(op, x, g, scale)
 
     def by_product() -> tuple[Gradients, jax.Array]:
-        squares, to_x = jax.vjp(layout.padded_images, zero_if_infinite(x * x))
-        matrix, to_weights = jax.vjp(layout.matrix, op.weights)
-        dsquares, dmatrix = _convolution_grads(squares, matrix, layout.pads, layout.images(terms))
+        matrix, to_weights = jax.vjp(band.matrix, op.weights)
+        spread, dmatrix = band.correlation_grads(zero_if_infinite(x * x), matrix, terms)
         dop = constant_grads(op, x, g, scale, wrt, energy=None)
         if "weights" in wrt:
             dop["weights"] = to_weights(dmatrix)[0] / (2 * lift(x.dtype))
-        return dop, times_power(g, scale, op.beta) + x * to_x(dsquares)[0] / lift(x.dtype)
+        return dop, times_power(g, scale, op.beta) + x * spread / lift(x.dtype)
 
     by_convolution = functools.partial(conv.backward, op, x, residuals, g, wrt=wrt, target=target)
     largest_sum = jnp.sum(jnp.abs(terms)) * jnp.sum(op.weights)
     return lax.cond(jnp.isfinite(largest_sum), by_product, by_convolution)
 
 
-class _Layout:
-    """Arrays as a convolution takes them: (batch, *the other windows' axes, the matrix's axis)."""
+class _Band:
+    """The window as a matrix along its `dense` axis, and a convolution along any `others`."""
 
     def __init__(self, op: LRN, shape: tuple[int, ...]) -> None:
         self.op, self.shape = op, shape
@@ -94,7 +93,22 @@ class _Layout:
         # A convolution pads with zeros itself. Any other padding takes a copy.
         self.pads = [(w.before, w.after) if op.padding == "zeros" else (0, 0) for w in self.others]
 
+    def correlate(self, v: jax.Array, matrix: jax.Array) -> jax.Array:
+        if not self.others:
+            return mix_axis(v, matrix, self.dense.axis, lax.Precision.HIGHEST)
+        return self.restored(_convolve(self.padded_images(v), matrix, self.pads))
+
+    def correlation_grads(
+        self, v: jax.Array, matrix: jax.Array, g: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        if not self.others:
+            return jax.vjp(self.correlate, v, matrix)[1](g)
+        images, to_v = jax.vjp(self.padded_images, v)
+        dimages, dmatrix = _convolution_grads(images, matrix, self.pads, self.images(g))
+        return to_v(dimages)[0], dmatrix
+
     def images(self, v: jax.Array) -> jax.Array:
+        """As a convolution takes them: one batch axis, the other axes, and then the dense one."""
         v = jnp.moveaxis(v, self.axes, self.last_axes)
         return v.reshape(-1, *v.shape[-len(self.axes) :])
 
@@ -121,8 +135,6 @@ class _Layout:
 
 
 def _convolve(images: jax.Array, kernel: jax.Array, pads: Sequence[tuple[int, int]]) -> jax.Array:
-    if not pads:
-        return jnp.matmul(images, kernel, precision=lax.Precision.HIGHEST)
     space = "DHW"[-len(pads) :]
     return lax.conv_general_dilated(
         images,

@@ -30,8 +30,10 @@ def refusal(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
 def drawback(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     if op.weights is None and op.taps > _LARGEST_WINDOW:
         return f"it is slower for a window of {op.taps} elements"
-    # The product's fixed work takes as long as 48 weights here, and 4 multiplications as one.
-    if op.taps > 48 + banded.cost(op, x, target) / 4:
+    # The product's fixed work takes as long as 48 weights here, and 4 multiplications as one. A
+    # weight takes twice as long if the only window is not along the last axis.
+    strided = len(op.windows) == 1 and op.axes != (-1,)
+    if op.taps * (2 if strided else 1) > 48 + banded.cost(op, x, target) / 4:
         return f"a matrix product is faster for {op.taps} weights"
     return None
 

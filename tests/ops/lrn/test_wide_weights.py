@@ -44,6 +44,7 @@ def is_banded(program):
     [
         *[((8, 9, 24), (22,), -1, padding) for padding in PADDINGS],
         ((8, 24, 9), (40,), 1, "zeros"),
+        ((3, 24, 5, 6), (23,), 1, "wrap"),
         ((6, 7, 8, 6), (4, 3, 10), (1, 2, 3), "zeros"),
         ((6, 6, 8, 7), (10, 4), (1, 3), "reflect"),
     ],
