@@ -44,10 +44,11 @@ def cost(op: LRN, x: jax.Array | jax.ShapeDtypeStruct, target: Target) -> float:
 
 def forward(op: LRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
     assert op.weights is not None
-    band, weights, squares = _Band(op, x.shape), op.weights, x * x
+    band, squares = _Band(op, x.shape), x * x
+    matrix = band.matrix(op.weights)  # outside the branch, so that both passes can share it
 
     def by_product() -> tuple[jax.Array, Residuals]:
-        scale = op.k + band.correlate(squares, band.matrix(weights))
+        scale = op.k + band.correlate(squares, matrix)
         return times_power(x, scale, op.beta), (scale,)
 
     by_convolution = functools.partial(conv.forward, op, x, save=save, target=target)
@@ -66,9 +67,9 @@ def backward(
     assert op.weights is not None
     (scale,) = residuals
     band, terms = _Band(op, x.shape), lifted_terms(op, x, g, scale)
+    matrix, to_weights = jax.vjp(band.matrix, op.weights)
 
     def by_product() -> tuple[Gradients, jax.Array]:
-        matrix, to_weights = jax.vjp(band.matrix, op.weights)
         spread, dmatrix = band.correlation_grads(zero_if_infinite(x * x), matrix, terms)
         dop = constant_grads(op, x, g, scale, wrt, energy=None)
         if "weights" in wrt:
