@@ -9,7 +9,6 @@ from typing import assert_type
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -20,13 +19,12 @@ Pair = tuple[jax.Array, jax.Array]
 
 # The README's snippet.
 
+# One layer in place of the ReLU, LRN and 3x3 max-pool after a convolution. Also in lrnjax.nnx.
+model = nn.Sequential([nn.Conv(96, (5, 5)), lrnjax.linen.LocalResponseNormPool(5, relu=True)])
+
 x = jax.random.normal(jax.random.key(0), (8, 27, 27, 96))
 y = lrnjax.local_response_norm(x, size=5, alpha=1e-4, beta=0.75, k=1.0)
 y = lrnjax.local_response_norm(x, **lrnjax.conventions.torch(5, axis=-1))  # PyTorch's numbers
-
-# The block after a convolution: bias, ReLU, LRN and a 3x3 max-pool, in one kernel.
-y = lrnjax.local_response_norm_pool(x, size=5, bias=jnp.zeros(96), relu=True)
-layer = lrnjax.linen.LocalResponseNormPool(5, use_bias=True, relu=True)  # also in lrnjax.nnx
 
 
 def functions(x: jax.Array, param: nnx.Param[jax.Array], flag: bool) -> None:
