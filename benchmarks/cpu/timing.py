@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -19,12 +20,14 @@ def side_by_side(
 ) -> dict[Key, list[float]]:
     """For each call, which has run before, its median seconds in each round.
 
-    The calls take turns, so that a slow spell of the machine falls on all of them. One that takes
+    The calls take turns, so that a slow spell of the machine falls on all of them. Each round has
+    its own order, since a call is slower after one that has freed a lot of memory. One that takes
     over 0.1 s gets only `slow_rounds`.
     """
     found: dict[Key, list[float]] = {name: [] for name in calls}
+    rng = random.Random(0)
     for done in range(rounds):
-        for name, call in calls.items():
+        for name, call in rng.sample(list(calls.items()), len(calls)):
             if done >= slow_rounds and min(found[name]) > _SLOW:
                 continue
             time.sleep(0.003)  # the last contender's threads stop spinning

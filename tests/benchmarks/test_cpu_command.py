@@ -1,13 +1,15 @@
 """The CPU command, its summary and its chart. No test looks at a measured time."""
 
 import dataclasses
+import functools
+import itertools
 import sys
 
 import pytest
 
 from benchmarks import cases, rows
 from benchmarks.cases import BOTH, FORWARD
-from benchmarks.cpu import command, peers, plot, summary, sweep
+from benchmarks.cpu import command, peers, plot, summary, sweep, timing
 from benchmarks.cpu.measure import measure
 from benchmarks.cpu.sections import SECTIONS
 from benchmarks.layers import Layer
@@ -130,3 +132,12 @@ def test_the_sweep_times_slow_calls_again_and_lists_those_that_repeat(tmp_path, 
     assert "On 2 it took over 1.25 times as long, and on 1 of those again" in text
     assert "| call 0: `local_response_norm(" in text and "| `xla` | 2, 3 |" in text
     assert "call 1" not in text
+
+
+def test_no_call_always_follows_the_same_one(monkeypatch):
+    monkeypatch.setattr(timing, "_ROUND", 0)
+    order = []
+    calls = {name: functools.partial(order.append, name) for name in "abc"}
+    timing.side_by_side(calls, rounds=9, slow_rounds=9)
+    assert sorted(order) == sorted("abc" * 9)
+    assert set(itertools.pairwise(order)) >= set(itertools.permutations("abc", 2))
