@@ -111,7 +111,7 @@ def on_each_shard(
     mesh, specs = _mesh(x), [t.sharding.spec for t in result_types]
 
     def summed(*operands: jax.Array) -> list[jax.Array]:
-        results = list(f(*operands))
+        results = list(f(*map(_without_varying_axes, operands)))
         for i in partial_sums:
             kept = _mesh_axes(specs[i])
             results[i] = jax.lax.psum(
@@ -129,6 +129,14 @@ def on_each_shard(
         )(*operands)
 
 
+def _without_varying_axes(v: jax.Array) -> jax.Array:
+    """With `check_vma` off, only an operand's type keeps the axes of an enclosing `shard_map`.
+
+    `jax.vjp` would refuse its cotangent, which has none. Any operation drops them.
+    """
+    return v[None][0] if jax_compat.varying_axes(v) else v
+
+
 def _mesh_axes(spec: jax.P) -> list[Any]:
     return jax.tree.leaves(tuple(spec))
 
@@ -141,6 +149,8 @@ def partitioned_by_xla(f: Callable[..., T], x: jax.Array, result_types: Any) -> 
     """
     mesh = _mesh(x)
     if not mesh.explicit_axes:
+        return f
+    if mesh.manual_axes and not is_split(x):  # JAX cannot differentiate `auto_axes` here
         return f
     specs = jax.tree.map(lambda t: t.sharding.spec, result_types)
 
@@ -159,6 +169,4 @@ def run_ordinary(f: Callable[[T, jax.Array], jax.Array], call: T, x: jax.Array) 
         # A product moves it to the mesh too, and has a transpose.
         with jax.sharding.use_abstract_mesh(_mesh(x)):
             call = jax.tree.map(lambda v: v * jnp.ones(v.shape, v.dtype), call)
-    if _mesh(x).manual_axes and not is_split(x):  # JAX cannot differentiate `auto_axes` here
-        return f(call, x)
     return partitioned_by_xla(f, x, jax.typeof(x))(call, x)

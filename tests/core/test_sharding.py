@@ -199,10 +199,12 @@ def test_padding_exchanges_nothing_along_the_batch(padding):
     assert not collectives(jax.jit(grad).lower(x).compile(QUICKLY))
 
 
-@pytest.mark.parametrize("name", ["divisive", "gdn", "lcn"])
-def test_gradients_inside_shard_map_over_part_of_an_explicit_mesh(name):
+@pytest.mark.parametrize(
+    ("name", "named"), [("divisive", None), ("divisive", "conv"), ("gdn", None), ("lcn", None)]
+)
+def test_gradients_inside_shard_map_over_part_of_an_explicit_mesh(name, named):
     mesh = make_mesh("explicit")
-    f = mapped(function(name, None), mesh, P("i"), axis_names={"i"})
+    f = mapped(function(name, named), mesh, P("i"), axis_names={"i"})
     with jax.set_mesh(mesh):
         check_step(name, with_gradients(f), placed(name, mesh, P("i", None, None, None)))
 
@@ -295,6 +297,16 @@ def test_tangents_and_second_derivatives(name, how):
     assert_all_close(results, expected_second_order(name))
     kinds = {kind for kind, _ in collectives(compiled)}
     assert kinds <= ({"collective-permute", "all-reduce"} if how == "split window" else set())
+
+
+@pytest.mark.parametrize("name", ["pool", "lcn"])
+def test_tangents_and_second_derivatives_inside_shard_map_over_part_of_an_explicit_mesh(name):
+    mesh = make_mesh("explicit")
+    f = mapped(function(name, None), mesh, P("i"), axis_names={"i"})
+    args = placed(name, mesh, P("i", None, None, None))
+    with jax.set_mesh(mesh):
+        results = run(functools.partial(second_order, f), *args)
+    assert_all_close(results, expected_second_order(name))
 
 
 @pytest.mark.parametrize(
