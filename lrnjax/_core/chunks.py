@@ -19,12 +19,14 @@ CHUNK = 2**19  # elements of x in a chunk
 _LEAST = 2**15  # in a chunk of fewer elements, the loop costs more than it saves
 
 
-def chunk_length(op: Op, shape: tuple[int, ...], target: Target) -> int | None:
+def chunk_length(
+    op: Op, shape: tuple[int, ...], target: Target, elements: int | None = None
+) -> int | None:
     """How much of the flattened batch a chunk takes. None if the call is better left whole."""
     if target.platform != "cpu" or target.partitioned or target.exporting or 0 in shape:
         return None
     batch, size = math.prod(shape[: op.axes[0]]), math.prod(shape[op.axes[0] :])
-    most = max(CHUNK // size, 1)
+    most = max((elements or CHUNK) // size, 1)
     if batch <= most:
         return None
     length = next(n for n in range(most, 0, -1) if batch % n == 0)

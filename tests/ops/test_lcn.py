@@ -10,7 +10,8 @@ from scipy import ndimage
 
 import lrnjax
 from lrnjax import local_contrast_norm as lcn
-from lrnjax._core import taps
+from lrnjax._core import chunks, taps
+from lrnjax._ops.lcn import xla
 from tests import oracle
 from tests.family import run
 
@@ -102,6 +103,30 @@ def test_values_and_the_gradient(shape, dtype, options):
 def test_a_window_with_too_many_taps_to_unroll(monkeypatch):
     monkeypatch.setattr(taps, "_MOST_UNROLLED", 2)
     check(oracle.random(13), size=5, axis=0, sigma=2)
+
+
+@pytest.mark.parametrize("variance", ["window", "residual"])
+def test_a_large_batch_runs_in_chunks(variance, monkeypatch, x64):
+    monkeypatch.setattr(xla, "_CHUNK", 2 * 5 * 4)
+    monkeypatch.setattr(chunks, "_LEAST", 1)
+    x, g = (oracle.random((2, 3, 5, 4), np.float64, seed=seed) for seed in (0, 3))
+    options = {"size": (2, 3), "axis": (2, 3), "variance": variance, "k": 0.1}
+
+    def f(x, sigma):
+        return lcn(x, sigma=sigma, **options)
+
+    def derivatives(x, sigma):
+        y, pullback = jax.vjp(f, x, sigma)
+        return y, *pullback(g), jax.jvp(lambda x: f(x, sigma), [x], [g])[1]
+
+    assert "while" in jax.jit(f).lower(x, 1.5).as_text()
+    y, dx, dsigma, dy = run(derivatives, x, 1.5)
+    expected_y, expected = oracle.lcn_step(x, g, sigma=1.5, **options)
+    oracle.assert_close(y, expected_y)
+    oracle.assert_close(dx, expected["x"])
+    oracle.assert_close(np.vdot(dy, g), np.vdot(expected["x"], g))
+    slope = oracle.slope(lambda sigma: np.vdot(oracle.lcn(x, sigma=sigma, **options), g), 1.5)
+    oracle.assert_close(dsigma, slope, 1e-7)
 
 
 def test_plain_rounds_once():

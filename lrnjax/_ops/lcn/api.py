@@ -1,27 +1,22 @@
-"""Local contrast normalization, in ordinary JAX."""
+"""Local contrast normalization."""
 
 from __future__ import annotations
 
-import dataclasses
 import typing
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from lrnjax._core import checks, sharding
+from lrnjax._core import autodiff, checks
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.dispatch import make_request
-from lrnjax._core.numerics import one_if_zero, statistic_dtype, widen
-from lrnjax._core.op import Constant, Pytree
+from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.padding import Padding
 from lrnjax._gaussian import entries, gaussian_weights
-from lrnjax._ops.lcn import moments
+from lrnjax._ops.lcn.op import LCN, Variance
 from lrnjax._ops.lcn.window import Window
-
-Variance = Literal["window", "residual"]
 
 
 def local_contrast_norm(
@@ -69,23 +64,13 @@ def local_contrast_norm(
         padding=checks.one_of("padding", padding, ("ignore", *typing.get_args(Padding))),
         plain=make_request(None).name == "plain",
     )
-    call = LCN(
+    op = LCN(
         window,
         variance=checks.one_of("variance", variance, typing.get_args(Variance)),
         k=checks.constant("k", k, wide, minimum=0),
         minimum=checks.constant("minimum", minimum, wide, minimum=0),
     )
-    return _apply(call, x)
-
-
-@dataclasses.dataclass(frozen=True)
-class LCN(Pytree):
-    """One call, apart from its input."""
-
-    window: Window
-    variance: Variance
-    k: Constant
-    minimum: Constant
+    return autodiff.apply(op, x, implementation=None)
 
 
 def _weights(size: Any, sigma: Any, count: int, dtype: np.dtype) -> list[Any]:
@@ -116,21 +101,3 @@ def _channel_axes(
     if found[0] in axes:
         raise ValueError(f"channel_axis must not be one of the window's axes, got {channel_axis}")
     return () if shape[found[0]] == 1 else found  # one channel has nothing to average
-
-
-@jax.jit
-def _apply(call: LCN, x: jax.Array) -> jax.Array:
-    return x if x.size == 0 else sharding.run_ordinary(_normalize, call, x)
-
-
-def _normalize(call: LCN, x: jax.Array) -> jax.Array:
-    wide, window = widen(x), call.window.folded(x.shape)
-    if call.variance == "window":
-        centred, variance = moments.centred_and_variance(window, wide)
-    else:
-        centred = moments.centred(window, wide)
-        variance = moments.mean(window, centred * centred)
-    # The root has no slope at 0, where this takes it as 0.
-    std = jnp.where(variance == 0, 0.0, jnp.sqrt(one_if_zero(variance)))
-    divisor = jnp.maximum(std + call.k, call.minimum)
-    return jnp.where(divisor == 0, 0.0, centred / one_if_zero(divisor)).astype(x.dtype)

@@ -11,75 +11,75 @@ appears only in differences between neighbours, whose rounding does not grow wit
 from __future__ import annotations
 
 import functools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lrnjax._ops.lcn.rule import Arrays, with_rule
 from lrnjax._ops.lcn.window import Window
 
-
-def centred_and_variance(window: Window, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`x - mean`, and the variance. That has length 1 along a channel axis."""
-    own_offset, state = _over_channels(window, x)
-    offset, variance = with_rule(_moments, _moments_backward, window, state)
-    return own_offset - offset, variance
+State = list[jax.Array]  # for each position: the anchor, then any offset and variance so far
 
 
-def centred(window: Window, x: jax.Array) -> jax.Array:
+class Moments(NamedTuple):
+    """Each has length 1 along a channel axis."""
+
+    offset: jax.Array
+    variance: jax.Array
+
+
+def centred(window: Window, x: jax.Array, offset: jax.Array) -> jax.Array:
     """`x - mean`."""
-    own_offset, state = _over_channels(window, x)
-    return own_offset - with_rule(_offset, _offset_backward, window, state[:2])[0]
+    own_offset = x - _anchor(window, x) if window.channel_axes else 0.0
+    return own_offset - offset
 
 
-def mean(window: Window, v: jax.Array) -> jax.Array:
-    """For `v` of one sign, which cannot cancel. It has length 1 along a channel axis."""
-    return with_rule(_mean, _mean_backward, window, [v.mean(window.channel_axes, keepdims=True)])[0]
-
-
-def _over_channels(window: Window, x: jax.Array) -> tuple[Any, Arrays]:
-    """`x - anchor`, and each position's state: the anchor, then any offset and variance."""
-    if not window.channel_axes:
-        return 0.0, [x]
-    (axis,) = window.channel_axes
-    anchor = lax.stop_gradient(lax.slice_in_dim(x, 0, 1, axis=axis))  # any constant would cancel
-    own_offset = x - anchor
-    offset = jnp.mean(own_offset, axis, keepdims=True)
-    variance = jnp.mean(jnp.square(own_offset - offset), axis, keepdims=True)
-    return own_offset, [anchor, offset, variance]
-
-
-def _moments(window: Window, state: Arrays) -> Arrays:
-    """The window's offset and variance."""
-    state = [window.padded(v) for v in state]
+def of_window(window: Window, x: jax.Array) -> Moments:
+    """With the variance of each window about its own mean."""
+    state = [window.padded(v) for v in _over_channels(window, x)]
     for axis in window.axes:
         centre, offset = _offset_along(window, axis, state[:2])
         state = [centre, offset, _variance_along(window, axis, state, offset)]
-    return state[1:]
+    return Moments(*state[1:])
 
 
-def _offset(window: Window, state: Arrays) -> Arrays:
-    state = [window.padded(v) for v in state]
+def of_residual(window: Window, x: jax.Array) -> Moments:
+    """With the window's mean of `(x - mean)²` as the variance."""
+    state = [window.padded(v) for v in _over_channels(window, x)[:2]]
     for axis in window.axes:
         state = _offset_along(window, axis, state)
-    return state[1:]
-
-
-def _mean(window: Window, arrays: Arrays) -> Arrays:
-    v = window.padded(arrays[0])
+    offset = state[1]
+    squares = jnp.square(centred(window, x, offset))
+    variance = window.padded(squares.mean(window.channel_axes, keepdims=True))
     for axis in window.axes:
-        v = window.mean(axis, v)
-    return [v]
+        variance = window.mean(axis, variance)
+    return Moments(offset, variance)
 
 
-def _offset_along(window: Window, axis: int, state: Arrays) -> Arrays:
+def _anchor(window: Window, x: jax.Array) -> jax.Array:
+    """With a channel axis it is the first channel. Any constant would cancel."""
+    if not window.channel_axes:
+        return x
+    return lax.stop_gradient(lax.slice_in_dim(x, 0, 1, axis=window.channel_axes[0]))
+
+
+def _over_channels(window: Window, x: jax.Array) -> State:
+    if not window.channel_axes:
+        return [x]
+    anchor = _anchor(window, x)
+    offset = jnp.mean(x - anchor, window.channel_axes, keepdims=True)
+    variance = jnp.mean(jnp.square(x - anchor - offset), window.channel_axes, keepdims=True)
+    return [anchor, offset, variance]
+
+
+def _offset_along(window: Window, axis: int, state: State) -> State:
     centre = window.crop(state[0], axis)
     return [centre, window.mean(axis, *state, term=lambda a, o=0.0: a - centre + o)]
 
 
-def _variance_along(window: Window, axis: int, state: Arrays, offset: jax.Array) -> jax.Array:
+def _variance_along(window: Window, axis: int, state: State, offset: jax.Array) -> jax.Array:
     # With copies of its own, the variance shares no tap with the offset, which XLA would store.
     state, offset = window.stored((state, offset))
     centre = window.crop(state[0], axis)
@@ -90,41 +90,52 @@ def _variance_along(window: Window, axis: int, state: Arrays, offset: jax.Array)
     return window.mean(axis, *state, term=spread)
 
 
-def _moments_backward(window: Window, state: Arrays, results: Arrays, g: Arrays) -> Arrays:
-    """`dm[j] = Σ_i w (doffset[i] + 2 dvariance[i] (m[j] - mean[i]))`, over the windows `i`."""
-    doffset, dvariance = g
-    dmean = window.spread_out(doffset - 2 * dvariance * results[0])
+def window_backward(
+    window: Window, x: jax.Array, offset: jax.Array, dcentred: jax.Array, dvariance: jax.Array
+) -> jax.Array:
+    """`dx` for `of_window`. Each window `i` adds `w (dmean[i] + 2 dvariance[i] (x - mean[i]))`."""
+    anchor = _anchor(window, x)
+    dmean = -dcentred.sum(window.channel_axes, keepdims=True)
+    danchor = window.spread_out(
+        dmean - 2 * dvariance * offset
+    )  # for an element equal to the anchor
     dvariance = window.spread_out(dvariance)
-    anchor = window.mirror_padded(window.extended(state[0]))
+    anchors = window.mirror_padded(window.extended(anchor))
     for axis in window.axes:
-        centre = window.crop(anchor, axis, mirrored=True)
+        centre = window.crop(anchors, axis, mirrored=True)
         term = functools.partial(_moved_to, centre)
-        dmean = window.mirrored_sum(axis, anchor, dmean, dvariance, term=term)
+        danchor = window.mirrored_sum(axis, anchors, danchor, dvariance, term=term)
         dvariance = window.mirrored_sum(axis, dvariance)
-        anchor = centre
+        anchors = centre
 
-    dmean = window.gathered(dmean, state[0])
-    if len(state) == 1:
-        return [dmean - doffset]
-    dvariance = window.gathered(dvariance, state[0])
-    dmean += 2 * dvariance * state[1]
-    return [dmean - doffset, dmean, dvariance]
+    danchor = window.gathered(danchor, anchor)
+    if not window.channel_axes:
+        return dcentred + danchor
+    dvariance = window.gathered(dvariance, anchor)
+    return dcentred + _moved_to(x, anchor, danchor, dvariance) / _channels(window, x)
+
+
+def residual_backward(
+    window: Window, x: jax.Array, offset: jax.Array, dcentred: jax.Array, dvariance: jax.Array
+) -> jax.Array:
+    """`dx` for `of_residual`."""
+
+    def mean_transposed(g: jax.Array) -> jax.Array:
+        total = window.spread_out(g)
+        for axis in window.axes:
+            total = window.mirrored_sum(axis, total)
+        return window.gathered(total, offset) / _channels(window, x)
+
+    dcentred += 2 * centred(window, x, offset) * mean_transposed(dvariance)
+    return dcentred - mean_transposed(dcentred.sum(window.channel_axes, keepdims=True))
 
 
 def _moved_to(
-    centre: jax.Array, anchor: jax.Array, dmean: jax.Array, dvariance: jax.Array
+    value: jax.Array, anchor: jax.Array, danchor: jax.Array, dvariance: jax.Array
 ) -> jax.Array:
-    """The gradient for an element equal to `centre`, from that for one equal to `anchor`."""
-    return dmean + 2 * dvariance * (centre - anchor)
+    """The gradient for an element equal to `value`, from that for one equal to `anchor`."""
+    return danchor + 2 * dvariance * (value - anchor)
 
 
-def _offset_backward(window: Window, state: Arrays, results: Arrays, g: Arrays) -> Arrays:
-    (dmean,) = _mean_backward(window, state, results, g)
-    return [dmean - g[0], dmean][: len(state)]
-
-
-def _mean_backward(window: Window, arrays: Arrays, results: Arrays, g: Arrays) -> Arrays:
-    dv = window.spread_out(g[0])
-    for axis in window.axes:
-        dv = window.mirrored_sum(axis, dv)
-    return [window.gathered(dv, arrays[0])]
+def _channels(window: Window, x: jax.Array) -> int:
+    return math.prod(x.shape[axis] for axis in window.channel_axes)

@@ -31,7 +31,7 @@ class Window(Pytree):
     axes: tuple[int, ...]  # negative
     channel_axes: tuple[int, ...]  # none or one, which the window covers whole
     padding: Padding | Literal["ignore"]
-    plain: bool  # use no custom rule and no barrier
+    plain: bool  # use no barrier
 
     @property
     def reach(self) -> dict[int, tuple[int, int]]:
