@@ -138,7 +138,8 @@ def _normalize_jvp(primals: tuple[GDN, jax.Array], tangents: Any) -> tuple[jax.A
     if _varies(dcall.gamma):
         dscale.append(call.mix(dropped_energy, dcall.gamma))
     if dscale:
-        stored = _stored(call, _total(dscale))
+        # XLA on a CPU would compute this one's cotangent again for each transposed copy of it.
+        stored = jax_compat.stored(_total(dscale), call.axis)
         dy.append(gain.times(x * gain.over_scale(-call.exponent * lift)) * stored)
     if _varies(dcall.beta):  # nothing enlarges its gradient later, so it needs no lift
         dy.append(gain.over_scale(x * gain.times(-call.exponent * dcall.beta)))
@@ -146,11 +147,6 @@ def _normalize_jvp(primals: tuple[GDN, jax.Array], tangents: Any) -> tuple[jax.A
         assert isinstance(gain, GeneralGain)
         dy.append(-gain.times(x) * _log(gain.scale) * dcall.exponent)
     return y, _total(dy)
-
-
-def _stored(call: GDN, v: jax.Array) -> jax.Array:
-    """XLA on a CPU would compute a matrix product's cotangent again as it transposes it."""
-    return lax.optimization_barrier(v) if call.window_axes else jax_compat.stored(v, call.axis)
 
 
 def _varies(tangent: Any) -> bool:
