@@ -14,7 +14,7 @@ from lrnjax._ops.l2.op import L2
 SPLITS_BATCH: Final = True
 _LONGEST_NORM = 256**2  # the kernel sums in two levels of 256 terms, while `xla` sums in a tree
 # The kernel's lanes hold one contiguous norm, or strided ones side by side. Below these, most idle.
-_SHORTEST_NORM = 3
+_SHORTEST_NORM = 8
 _FEWEST_NORMS = 16
 
 
