@@ -52,7 +52,7 @@ def test_a_symbolic_batch_and_its_gradient_load_without_lrnjax(tmp_path):
         calls.append((exported.serialize(vjp_order=1), *arguments(name, SHAPE)))
     path = tmp_path / "calls"
     path.write_bytes(pickle.dumps(calls))
-    run_python(LOAD, path)
+    run_python(LOAD, path, XLA_FLAGS="--xla_backend_optimization_level=0")  # as `QUICKLY` does
     for name, results in zip(CASES, pickle.loads(path.read_bytes()), strict=True):
         assert_all_close(results, expected_step(name, SHAPE))
 
