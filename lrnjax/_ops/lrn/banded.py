@@ -46,13 +46,19 @@ def forward(op: LRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.A
     assert op.weights is not None
     band, squares = _Band(op, x.shape), x * x
     matrix = band.matrix(op.weights)  # outside the branch, so that both passes can share it
+    # Unless it is flat, XLA may leave the scale transposed, which slows all that reads it. On
+    # several devices, flattening could move it between them.
+    shape = x.shape if target.partitioned else (x.size,)
 
-    def by_product() -> tuple[jax.Array, Residuals]:
-        scale = op.k + band.correlate(squares, matrix)
-        return times_power(x, scale, op.beta), (scale,)
+    def by_product() -> jax.Array:
+        return (op.k + band.correlate(squares, matrix)).reshape(shape)
 
-    by_convolution = functools.partial(conv.forward, op, x, save=save, target=target)
-    return lax.cond(jnp.isfinite(jnp.sum(squares)), by_product, by_convolution)
+    def by_convolution() -> jax.Array:
+        _, (scale,) = conv.forward(op, x, save=True, target=target)
+        return scale.reshape(shape)
+
+    scale = lax.cond(jnp.isfinite(jnp.sum(squares)), by_product, by_convolution).reshape(x.shape)
+    return times_power(x, scale, op.beta), (scale,)
 
 
 def backward(
