@@ -22,7 +22,10 @@ _LEAST = 2**15  # in a chunk of fewer elements, the loop costs more than it save
 def chunk_length(
     op: Op, shape: tuple[int, ...], target: Target, elements: int | None = None
 ) -> int | None:
-    """How much of the flattened batch a chunk takes. None if the call is better left whole."""
+    """How much of the flattened batch a chunk takes. None if the call is better left whole.
+
+    A chunk has at most `elements` of x, by default `CHUNK`, unless one example alone has more.
+    """
     if target.platform != "cpu" or target.partitioned or target.exporting or 0 in shape:
         return None
     batch, size = math.prod(shape[: op.axes[0]]), math.prod(shape[op.axes[0] :])

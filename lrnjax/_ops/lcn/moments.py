@@ -96,9 +96,8 @@ def window_backward(
     """`dx` for `of_window`. Each window `i` adds `w (dmean[i] + 2 dvariance[i] (x - mean[i]))`."""
     anchor = _anchor(window, x)
     dmean = -dcentred.sum(window.channel_axes, keepdims=True)
-    danchor = window.spread_out(
-        dmean - 2 * dvariance * offset
-    )  # for an element equal to the anchor
+    # The gradient that a window gives to an element that is equal to its anchor.
+    danchor = window.spread_out(dmean - 2 * dvariance * offset)
     dvariance = window.spread_out(dvariance)
     anchors = window.mirror_padded(window.extended(anchor))
     for axis in window.axes:
