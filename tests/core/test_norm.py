@@ -1,8 +1,7 @@
 """The overflow-safe norm in each platform's form, run on the CPU."""
 
-import functools
-
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -25,11 +24,19 @@ def test_l2_at_every_magnitude(x64, platform, dtype, sizes):
     sizes = np.array(sizes)[:, None]
     unit = oracle.random((len(sizes), 24), dtype)
     op = make_l2_op(unit, -1, 0.0)
-    run = jax.jit(functools.partial(xla.forward, op, save=True, target=Target(platform)))
-    y, (norm,) = run((unit * sizes).astype(dtype))
+
+    @jax.jit
+    def run(x):
+        (y, (norm,)), pullback = jax.vjp(
+            lambda x: xla.forward(op, x, save=True, target=Target(platform)), x
+        )
+        return y, norm, *pullback((jnp.zeros_like(y), (jnp.ones_like(norm),)))
+
+    y, norm, norms_gradient = run((unit * sizes).astype(dtype))
     expected_y, expected_norm, _ = oracle.l2_all(unit, unit, axis=-1, epsilon=0.0)
     oracle.assert_close(y, expected_y)
     oracle.assert_close((np.asarray(norm) / sizes).astype(dtype), expected_norm)
+    oracle.assert_close(norms_gradient, expected_y)
 
 
 def test_the_gpus_form_inside_shard_map(x64):
