@@ -33,7 +33,7 @@ def check(x, *, first=0, **kwargs):
     g = oracle.random(jax.eval_shape(fused, x[first:], bias).shape, x.dtype, seed=1)
     if not kwargs.get("pool_first"):
         clear = oracle.has_clear_winner(1e-5, x[first:], bias=bias, **kwargs)
-        assert clear.mean() > 0.8  # about a tenth of the windows hold only a ReLU's zeros
+        assert clear.mean() > 0.9
         g = np.where(clear, g, np.zeros_like(g))
     expected = oracle.lrn_pool_all(x[first:], g, bias=bias, **kwargs)
     for actual, value in zip(jax.jit(both_ways)(x, bias, g), expected, strict=True):

@@ -118,10 +118,12 @@ def lrn_pool_all(x, g, *args, **kwargs):
 
 def has_clear_winner(margin, x, *args, **kwargs):
     """False at each result whose gradient could take another path after a relative error of
-    `margin`. A cotangent that is 0 there has one right gradient, whatever the seed."""
+    `margin`. A cotangent that is 0 there has one right gradient, whatever the seed.
+
+    A tie at 0, as after a ReLU, is exact in any precision, so it counts as clear."""
     call = _Call(x, *args, **kwargs)
     top, _ = max_pool(call.before_pool, *call.geometry)
-    close = _runner_up(call.before_pool, *call.geometry) >= top - margin * abs(top)
+    close = _runner_up(call.before_pool, *call.geometry) > top - margin * abs(top)
     if call.pool_first:  # LRN spreads a cotangent over its window
         close = lrn_scale(close, **call.lrn | {"alpha": 1, "k": 0}) > 0
     return ~close

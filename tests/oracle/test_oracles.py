@@ -81,4 +81,4 @@ def test_the_pools_winners_and_ties_are_those_of_whole_windows():
 
     second, top = np.moveaxis(np.sort(windows)[..., -2:], -1, 0)
     clear = oracle.has_clear_winner(0.3, x, alpha=0, window_shape=(3, 2), strides=(2, 1))
-    np.testing.assert_array_equal(clear, second < top - 0.3 * abs(top))
+    np.testing.assert_array_equal(clear, second <= top - 0.3 * abs(top))
