@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -5,6 +6,7 @@ import pytest
 
 import lrnjax
 
+gc.set_threshold(100_000)  # tracing makes many objects, and the default keeps scanning them
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
