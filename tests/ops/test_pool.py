@@ -74,7 +74,8 @@ GEOMETRIES = {
     "ceil_mode past the input": ((2, 2, 2, 8), {"ceil_mode": True}),
     "wider than the input": ((1, 5, 4, 8), {"window_shape": (1000, 7), "padding": "SAME"}),
     "over 256 taps": ((1, 21, 19, 8), {"window_shape": (17, 19), "strides": (2, 1)}),
-    # With beta above 0.5, a lone channel would win at the peak of its response, where dx cancels.
+    # With beta above 0.5, y has a peak in x. With so few channels the pool picks values near that
+    # peak, where dx is close to 0 and is mostly rounding error.
     "over 256 taps, 2 channels": (
         (1, 21, 19, 2),
         {"window_shape": (17, 19), "strides": (2, 1), "beta": 0.25},
