@@ -1,0 +1,1 @@
+"""Maths that several operators share. It knows nothing of operators or of the primitive."""
