@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -15,6 +16,8 @@ from lrnjax._core.numerics import statistic_dtype
 
 # Below this, every weight but the centre's is exactly 0, even in float64.
 _NARROWEST = 0.02
+
+MOST_WEIGHTS = 10**7  # a window is built whole, so a mistyped size must not fill the memory
 
 
 @overload
@@ -39,7 +42,8 @@ def gaussian_weights(
     -0.248
 
     Args:
-        size: The length of the window, or one length for each of its axes.
+        size: The length of the window, or one length for each of its axes. The window may have
+            up to 10**7 elements.
         sigma: The standard deviation in elements, or one for each axis. It is above 0. It may be
             traced, and is then differentiable, and its sign is ignored.
 
@@ -49,6 +53,8 @@ def gaussian_weights(
     sizes = [checks.integer("size", n, minimum=1) for n in entries(size, 1)]
     if not sizes:
         raise ValueError(f"size must have at least one entry, got {size!r}")
+    if math.prod(sizes) > MOST_WEIGHTS:
+        raise ValueError(f"size must give at most {MOST_WEIGHTS:,} weights, got {size!r}")
     sigmas = [checks.unwrap(s) for s in entries(checks.unwrap(sigma), len(sizes))]
     if len(sigmas) != len(sizes):
         raise ValueError(f"sigma must have one entry for each of size={size!r}, got {sigma!r}")

@@ -96,6 +96,10 @@ def test_windows(shape, axis, window, depthwise, padding):
     check(point, axis=axis, padding=padding, **GDN1)
 
 
+def test_one_window_for_every_channel():
+    check(arguments() | {"gamma": abs(oracle.random((3, 2, 1, 1)))}, epsilon=np.float32(0.01))
+
+
 def test_a_depthwise_window_with_too_many_taps_to_unroll(monkeypatch):
     monkeypatch.setattr(taps, "_MOST_UNROLLED", 2)
     check(arguments((1, 7, 6, 2), window=(3, 4), depthwise=True))
@@ -255,7 +259,8 @@ def test_explicit_sharding_with_split_parameters(axis, spec, window, depthwise):
         ({"beta": np.nan}, ValueError, "beta must be finite and at least 0, got nan"),
         ({"alpha": -1}, ValueError, "alpha is an exponent, and must be greater than 0, got -1"),
         ({"alpha": np.ones(6)}, TypeError, "alpha must be a real scalar"),
-        ({"epsilon": 0}, ValueError, "epsilon is an exponent, and must be greater than 0, got 0"),
+        ({"epsilon": 0}, ValueError, "epsilon is an exponent, and must be at least 0.01, got 0"),
+        ({"epsilon": 1e-6}, ValueError, "got 1e-06. It is beta that stabilizes"),
         ({"padding": "SAME"}, ValueError, "padding must be one of 'zeros'"),
         ({"inverse": "no"}, TypeError, "inverse must be a static True or False"),
         ({"axis": (1, 2)}, TypeError, "axis must be an integer"),

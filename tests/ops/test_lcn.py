@@ -100,6 +100,19 @@ def test_values_and_the_gradient(shape, dtype, options):
     check(oracle.random(shape, dtype), **options)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((6, 5), (0, 1)), ((6, 5, 4), (0, 1)), ((2, 2, 6, 5, 7), (2, 3))]
+)
+def test_the_default_axes(shape, axis):
+    x = oracle.random(shape)
+    oracle.assert_close(run(functools.partial(lcn, size=2), x), oracle.lcn(x, 2, axis=axis))
+
+
+def test_a_gaussian_too_large_to_build():
+    with pytest.raises(ValueError, match="size must give at most 10,000,000 weights"):
+        lrnjax.gaussian_weights((10**5, 10**5))
+
+
 def test_a_window_with_too_many_taps_to_unroll(monkeypatch):
     monkeypatch.setattr(taps, "_MOST_UNROLLED", 2)
     check(oracle.random(13), size=5, axis=0, sigma=2)
@@ -231,7 +244,9 @@ def test_explicit_sharding_through_the_window_and_the_channels():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"x": np.ones((4, 4))}, ValueError, "axis must be from -2 to 1 for an input of rank 2"),
+        ({"x": np.ones(4)}, ValueError, "axis must be given .* axis=0 for a signal"),
+        ({"x": np.ones((2, 6, 5))}, ValueError, r"axis=\(0, 1\) for one .* axis=\(1, 2\) for a"),
+        ({"size": 10**9}, ValueError, "size must be at most 10,000,000, got 1000000000"),
         ({"x": np.ones(SHAPE, np.complex64)}, TypeError, "x must have dtype"),
         ({"size": 0}, ValueError, "size must be at least 1, got 0"),
         ({"size": 2.5}, TypeError, "size must be an integer, got 2.5"),

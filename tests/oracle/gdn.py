@@ -40,7 +40,10 @@ def gdn_step(x, g, gamma, beta, *, inverse=False, axis=-1, alpha=2, epsilon=0.5,
     denergy, dgamma = np.zeros_like(energy), np.zeros_like(gamma)
     for tap, source in sources.items():
         np.add.at(denergy, source, dscale * gamma[tap] if depthwise else dscale @ gamma[tap].T)
-        dgamma[tap] = (energy[source] * dscale).sum(0) if depthwise else energy[source].T @ dscale
+        if depthwise:
+            dgamma[tap] = (energy[source] * dscale).sum(None if gamma.shape[-1] == 1 else 0)
+        else:
+            dgamma[tap] = energy[source].T @ dscale
     shares, nonzero = (denergy * energy)[:-1], np.where(x == 0, 1, x)
     dx = g * scale ** (sign * epsilon) + alpha * shares / nonzero
     gradients = {

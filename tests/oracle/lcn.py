@@ -39,7 +39,7 @@ def lcn_step(
     size=7,
     *,
     sigma=None,
-    axis=(-3, -2),
+    axis=None,
     channel_axis=None,
     variance="window",
     k=0.0,
@@ -47,6 +47,8 @@ def lcn_step(
     padding="ignore",
 ):
     """y, and the gradients of x, k and minimum."""
+    if axis is None:
+        axis = (0, 1) if np.ndim(x) == 2 else (-3, -2)
     x, g, axes = np.asarray(x, np.float64), np.asarray(g, np.float64), np.atleast_1d(axis)
     taps = _taps(x.shape, axes, _window(axes, size, sigma), padding)
     channels = () if channel_axis is None else (channel_axis,)

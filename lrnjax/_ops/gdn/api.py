@@ -18,6 +18,9 @@ from lrnjax._core.padding import Padding
 from lrnjax._ops.gdn import formula
 from lrnjax._ops.gdn.formula import GDN
 
+# A smaller epsilon was almost surely meant as a stabilizer, and would return about `x`.
+_LEAST_EPSILON = 0.01
+
 
 def generalized_divisive_norm(
     x: ArrayLike,
@@ -49,14 +52,15 @@ def generalized_divisive_norm(
         x: An array, taken as in `local_response_norm`. The result has its dtype.
         gamma: At least 0, and of shape `(*window, in, out)`, like a Flax convolution's kernel.
             `in` and `out` are the number of channels. With a window, `in` may be 1, for each
-            channel by itself. The window runs along the axes before `axis` if that is last, and
-            otherwise along those after it. The centre of `n` taps is at index `(n - 1) // 2`.
+            channel by itself. If `out` is 1 too, every channel has the same window. The window
+            runs along the axes before `axis` if that is last, and otherwise along those after it.
+            The centre of `n` taps is at index `(n - 1) // 2`.
         beta: At least 0. One value for each channel, or a scalar for all.
         inverse: Multiply by the divisor, as a decoder does. That undoes GDN only approximately.
         axis: The channel axis.
         alpha: The exponent of `|x|`, above 0. It may be traced, and is then differentiable.
-        epsilon: The exponent of the divisor, likewise. tensorflow-compression's default for both
-            is 1.
+        epsilon: The exponent of the divisor, at least 0.01. It may be traced too.
+            tensorflow-compression's default for both is 1.
         padding: What the window finds beyond the ends of an axis, as in `divisive_norm`.
     """
     x = checks.array("x", x)
@@ -86,23 +90,31 @@ def generalized_divisive_norm(
 
 
 def check_exponent(name: str, value: Any, dtype: np.dtype) -> Constant:
-    """A scalar above 0, which may be traced."""
+    """`alpha` or `epsilon`, which may be traced."""
     exponent = checks.constant(name, value, dtype)
-    if not checks.is_traced(checks.unwrap(value)) and (given := checks.number(name, value)) <= 0:
+    if checks.is_traced(checks.unwrap(value)):
+        return exponent
+    given = checks.number(name, value)
+    if name == "epsilon" and given < float(np.float32(_LEAST_EPSILON)):  # which rounds down
+        raise ValueError(
+            f"epsilon is an exponent, and must be at least {_LEAST_EPSILON}, got {given}. "
+            "It is beta that stabilizes the divisor."
+        )
+    if given <= 0:
         raise ValueError(f"{name} is an exponent, and must be greater than 0, got {given}")
     return exponent
 
 
 def _check_shapes(gamma: tuple[int, ...], beta: tuple[int, ...], channels: int) -> None:
-    full, depthwise = (channels, channels), (1, channels)
+    full, depthwise, shared = (channels, channels), (1, channels), (1, 1)
     if len(gamma) <= 2 and gamma != full:
         raise ValueError(
             f"gamma must have shape {full}, one for each pair of channels, got {gamma}"
         )
-    if gamma[-2:] not in (full, depthwise) or 0 in gamma[:-2]:
+    if gamma[-2:] not in (full, depthwise, shared) or 0 in gamma[:-2]:
         raise ValueError(
             f"gamma must have a non-empty window and then the shape {full}, or {depthwise} for "
-            f"each channel by itself, got {gamma}"
+            f"each channel by itself, or {shared} for one window for every channel, got {gamma}"
         )
     if beta not in ((), (channels,)):
         raise ValueError(f"beta must have shape {(channels,)}, one for each channel, got {beta}")

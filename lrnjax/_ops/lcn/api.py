@@ -14,9 +14,11 @@ from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.dispatch import make_request
 from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.padding import Padding
-from lrnjax._gaussian import entries, gaussian_weights
+from lrnjax._gaussian import MOST_WEIGHTS, entries, gaussian_weights
 from lrnjax._ops.lcn.op import LCN, Variance
 from lrnjax._ops.lcn.window import Window
+
+_MOST_COLOURS = 4  # a longer last axis of a rank 3 input may as well be a width
 
 
 def local_contrast_norm(
@@ -24,7 +26,7 @@ def local_contrast_norm(
     size: Ints = 7,
     *,
     sigma: ArrayLike | Sequence[ArrayLike] | None = None,
-    axis: Ints = (-3, -2),
+    axis: Ints | None = None,
     channel_axis: int | None = None,
     variance: Variance = "window",
     k: ArrayLike = 0.0,
@@ -42,10 +44,12 @@ def local_contrast_norm(
 
     Args:
         x: An array, taken as in `local_response_norm`. The result has its dtype.
-        size: The window's length, or one for each axis. Its centre is at `(size - 1) // 2`.
+        size: The window's length, or one for each axis, up to 10**7. Its centre is at
+            `(size - 1) // 2`.
         sigma: None for a box, or the standard deviation of a Gaussian as in `gaussian_weights`.
             It may be traced, and is then differentiable. Either window sums to 1.
-        axis: The axis or axes that the window runs along. The default suits channels last.
+        axis: The axis or axes that the window runs along. None takes rank 2 as one image (H, W),
+            and higher ranks as (..., H, W, C). Rank 3 needs `axis` unless C is at most 4.
         channel_axis: If given, the mean and the variance are over all of this axis too.
         variance: `"window"` is that of the window about its own mean. `"residual"` is the window's
             mean of `(x - mean)**2`, where each element has the mean of its own window.
@@ -56,7 +60,7 @@ def local_contrast_norm(
     """
     x = checks.array("x", x)
     wide = statistic_dtype(x.dtype)
-    axes = checks.axes("axis", axis, x.ndim)
+    axes = _image_axes(x.shape) if axis is None else checks.axes("axis", axis, x.ndim)
     window = Window(
         weights=_weights(size, sigma, len(axes), wide),
         axes=axes,
@@ -73,9 +77,25 @@ def local_contrast_norm(
     return autodiff.apply(op, x, implementation=None)
 
 
+def _image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The height and the width, if the shape leaves no doubt."""
+    if len(shape) == 1:
+        raise ValueError(f"axis must be given for an x of shape {shape}: axis=0 for a signal")
+    if len(shape) == 2:
+        return (-2, -1)
+    if len(shape) == 3 and (jax.export.is_symbolic_dim(shape[-1]) or shape[-1] > _MOST_COLOURS):
+        raise ValueError(
+            f"axis must be given for an x of shape {shape}: axis=(0, 1) for one image (H, W, C), "
+            "or axis=(1, 2) for a stack of grey images (N, H, W) or one image (C, H, W)"
+        )
+    return (-3, -2)
+
+
 def _weights(size: Any, sigma: Any, count: int, dtype: np.dtype) -> list[Any]:
     """A vector for each axis."""
     sizes = [checks.integer("size", n, minimum=1) for n in _for_each_axis("size", size, count)]
+    if max(sizes) > MOST_WEIGHTS:
+        raise ValueError(f"size must be at most {MOST_WEIGHTS:,}, got {size}")
     if sigma is None:
         vectors: list[Any] = [np.full(n, 1 / n) for n in sizes]
     else:
