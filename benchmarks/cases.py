@@ -23,7 +23,7 @@ _ALPHA_GAIN = 1e4
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    operator: str  # a key of `operators.OPERATORS` or `nets.NETS`
+    operator: str  # a key of `contenders.OPERATORS` or `nets.NETS`
     name: str
     shape: tuple[int, ...]  # of x, with the batch first
     last: bool  # whether the channels are

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import nets, operators
+from benchmarks import contenders, nets
 from benchmarks.cases import FORWARD, Case
 from tests import oracle
 
@@ -90,7 +90,7 @@ def _net_sample(case: Case, x: np.ndarray, rng: np.random.Generator) -> Sample:
     """A net's outputs are held to those of the hand-written net, in float32 on the CPU."""
     parameters = nets.NETS[case.operator].parameters(rng)
     with jax.default_device(jax.devices("cpu")[0]):
-        y = np.asarray(jax.jit(operators.function(case, "hand-written"))(x, *parameters))
+        y = np.asarray(jax.jit(contenders.function(case, "hand-written"))(x, *parameters))
     return Sample(x, y, parameters, [y])
 
 

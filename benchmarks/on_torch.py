@@ -17,7 +17,7 @@ def _steps(case: Case, contender: str) -> tuple[Callable[[Any], Any], Callable[[
     constants = [options[name] for name in ("size", "alpha", "beta", "k")]
     geometry = [options.get(name) for name in ("window_shape", "strides", "ceil_mode")]
     if contender == "cuDNN":
-        from benchmarks.gpu import cudnn
+        from benchmarks import cudnn
 
         pool = cudnn.max_pool(*geometry, last=case.last) if case.operator == "pool" else None
         return cudnn.lrn(*constants, last=case.last), pool
@@ -28,7 +28,7 @@ def _steps(case: Case, contender: str) -> tuple[Callable[[Any], Any], Callable[[
 
 
 def program(case: Case, contender: str, passes: str) -> Callable[..., list[Any]]:
-    """As `operators.program`."""
+    """As `contenders.program`."""
     norm, pool = _steps(case, contender)
     last, pool_first = case.last, case.kwargs.get("pool_first")
 

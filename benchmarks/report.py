@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from benchmarks.cases import FORWARD
+from benchmarks.contenders import OURS
 from benchmarks.nets import NETS
-from benchmarks.operators import OURS
 from benchmarks.rows import Row, pairs, ratios, select
 
 Table = Iterator[list[str]]

@@ -22,13 +22,13 @@ import jax
 import lrnjax
 from benchmarks import report, rows
 from benchmarks.cases import Case
+from benchmarks.contenders import BY_HAND
 from benchmarks.cpu import sweep
 from benchmarks.cpu.measure import measure
 from benchmarks.cpu.peers import PEERS
 from benchmarks.cpu.plot import plot
 from benchmarks.cpu.sections import MESH_DEVICES, SECTIONS, too_slow
 from benchmarks.cpu.summary import summary
-from benchmarks.operators import BY_HAND
 from benchmarks.rows import Row
 from lrnjax import _cpu
 

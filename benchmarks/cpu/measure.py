@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import checking, operators, rows
+from benchmarks import checking, contenders, rows
 from benchmarks.cases import BOTH, Case
 from benchmarks.cpu import timing
 from benchmarks.cpu.peers import PEERS
@@ -20,7 +20,7 @@ from benchmarks.rows import Row
 
 def _jax_call(case: Case, contender: str, passes: str, args: Any) -> tuple[Call, dict[str, Any]]:
     """The call, and what the compiler says of it."""
-    f = operators.program(case, contender, passes)
+    f = contenders.program(case, contender, passes)
     if contender == "eager":
         return lambda: jax.block_until_ready(f(*args)), {}
     if contender in ("copy", "recycled"):
@@ -34,13 +34,13 @@ def _jax_call(case: Case, contender: str, passes: str, args: Any) -> tuple[Call,
         "results": memory.output_size_in_bytes,
     }
     if case.operator == "gdn" and passes == BOTH:
-        g = operators.function(case, contender)
+        g = contenders.function(case, contender)
         pullback = jax.eval_shape(lambda *primals: jax.vjp(g, *primals)[1], args[0], *args[2:])
         found["kept"] = sum(v.size * v.dtype.itemsize for v in jax.tree.leaves(pullback))
     return lambda: jax.block_until_ready(compiled(*args)), found
 
 
-def _recycling(f: operators.Program, args: Any) -> Call:
+def _recycling(f: contenders.Program, args: Any) -> Call:
     """Writes into the buffers of its last results, and so pays for no page faults."""
     jitted = jax.jit(lambda _, *args: f(*args), donate_argnums=0, keep_unused=True)
     results = _to_jax([np.zeros(v.shape, v.dtype) for v in jax.eval_shape(f, *args)])
@@ -61,7 +61,7 @@ def _to_jax(arrays: list[np.ndarray]) -> list[jax.Array]:
 def _split_batch(arrays: list[jax.Array], devices: int) -> list[jax.Array]:
     """x and g split over an automatic mesh, and the parameters on each of its devices."""
     specs = [jax.P("batch")] * 2 + [jax.P()] * (len(arrays) - 2)
-    mesh = operators.batch_mesh(devices)
+    mesh = contenders.batch_mesh(devices)
     return jax.device_put(arrays, [jax.NamedSharding(mesh, spec) for spec in specs])
 
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.cases import BOTH, FORWARD, RECOMPUTING
+from benchmarks.contenders import BY_HAND
 from benchmarks.cpu import sweep
-from benchmarks.operators import BY_HAND
 from benchmarks.report import (
     COPY,
     LABELS,

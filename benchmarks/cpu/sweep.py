@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import cases
 from benchmarks.cases import BOTH, FORWARD, Case
-from benchmarks.operators import OPERATORS, WITH_ONE_IMPLEMENTATION
+from benchmarks.contenders import OPERATORS, WITH_ONE_IMPLEMENTATION
 from benchmarks.rows import Row, select
 
 SECTION = "sweep"

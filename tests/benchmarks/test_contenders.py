@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import cases, checking, nets, operators
+from benchmarks import cases, checking, contenders, nets
 from benchmarks.cases import BOTH, FORWARD, Case
 from benchmarks.layers import Layer, PoolLayer
 from tests.family import QUICKLY
@@ -47,7 +47,7 @@ def windowed_gdn(**options):
 def test_each_form_passes_the_check_and_any_wrong_result_fails_it(case, contender):
     sample = checking.sample(case)
     x, g = (checking.repeat(v, case.shape[0]).astype(case.dtype) for v in (sample.x, sample.g))
-    program = jax.jit(operators.program(case, contender, BOTH), compiler_options=QUICKLY)
+    program = jax.jit(contenders.program(case, contender, BOTH), compiler_options=QUICKLY)
     results = [np.asarray(v, np.float32) for v in program(x, g, *sample.parameters)]
     results[:2] = map(checking.ends, results[:2])
     checking.error(case, BOTH, sample, results)
@@ -69,15 +69,15 @@ def test_each_form_passes_the_check_and_any_wrong_result_fails_it(case, contende
 )
 def test_each_net_uses_all_its_layers_and_the_contenders_form(name, contender, calls, monkeypatch):
     case, net, seen = cases.net(name, 2).but(devices=2), nets.NETS[name], []
-    public = operators.OPERATORS[net.operator]
-    function = getattr(operators.lrnjax, public)
+    public = contenders.OPERATORS[net.operator]
+    function = getattr(contenders.lrnjax, public)
     monkeypatch.setattr(
-        operators.lrnjax,
+        contenders.lrnjax,
         public,
         lambda *args, **kwargs: seen.append(1) or function(*args, **kwargs),
     )
     shapes = [case.shape, (), *(s for kernel in net.kernels for s in (kernel, kernel[-1:]))]
     arrays = map(functools.partial(jax.ShapeDtypeStruct, dtype="float32"), shapes)
-    jaxpr = jax.make_jaxpr(operators.program(case, contender, FORWARD))(*arrays).jaxpr
+    jaxpr = jax.make_jaxpr(contenders.program(case, contender, FORWARD))(*arrays).jaxpr
     used = {id(v) for equation in jaxpr.eqns for v in equation.invars}
     assert len(seen) == calls and all(id(v) in used for v in jaxpr.invars[2:])

@@ -9,11 +9,11 @@ import pytest
 
 from benchmarks import cases, rows
 from benchmarks.cases import BOTH, FORWARD
+from benchmarks.contenders import OPERATORS
 from benchmarks.cpu import command, peers, plot, summary, sweep, timing
 from benchmarks.cpu.measure import measure
 from benchmarks.cpu.sections import SECTIONS
 from benchmarks.layers import Layer
-from benchmarks.operators import OPERATORS
 from benchmarks.rows import Row
 
 

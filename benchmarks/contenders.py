@@ -127,3 +127,10 @@ def program(case: Case, contender: str, passes: str) -> Program:
         return y, *pullback(g)
 
     return run
+
+
+def arguments(case: Case) -> list[jax.ShapeDtypeStruct]:
+    """The shapes and dtypes of an operator's `x`, `g` and parameters."""
+    x = jax.ShapeDtypeStruct(case.shape, case.dtype)
+    parameters = [jax.ShapeDtypeStruct(v.shape, "float32") for v in case.parameters.values()]
+    return [x, jax.eval_shape(function(case, "hand-written"), x, *parameters), *parameters]
