@@ -1,4 +1,7 @@
-"""Response normalization for JAX. The layers are in `lrnjax.linen` and `lrnjax.nnx`."""
+"""Response normalization for JAX.
+
+The layers are in `lrnjax.linen` and `lrnjax.nnx`, and whole nets in `lrnjax.models`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -19,12 +22,13 @@ from lrnjax._ops.lrn.api import local_response_norm_grad as local_response_norm_
 from lrnjax._ops.lrn.divisive import divisive_norm as divisive_norm
 from lrnjax._ops.pool.api import local_response_norm_pool as local_response_norm_pool
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # `lrnjax.linen` works after a plain `import lrnjax`, which must not import Flax itself. Type
 # checkers must not see `__getattr__`, or they would accept any misspelt name.
 if TYPE_CHECKING:
     from lrnjax import linen as linen
+    from lrnjax import models as models
     from lrnjax import nnx as nnx
 else:
     __all__ = [
@@ -32,6 +36,6 @@ else:
     ]
 
     def __getattr__(name: str) -> object:
-        if name in ("linen", "nnx"):
+        if name in ("linen", "models", "nnx"):
             return importlib.import_module(f"lrnjax.{name}")
         raise AttributeError(f"module 'lrnjax' has no attribute {name!r}")

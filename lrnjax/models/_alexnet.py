@@ -1,0 +1,45 @@
+"""AlexNet, as `models/bvlc_alexnet` in BVLC's Caffe defines it."""
+
+from functools import partial
+
+from flax import nnx
+from jax.nn.initializers import normal
+
+from lrnjax.models._blocks import Block, Conv, ConvNormPool, Dense, MaxPool
+from lrnjax.models._net import Net
+
+
+class AlexNet(Net):
+    """Krizhevsky, Sutskever and Hinton (2012), for images of 227×227.
+
+    Args:
+        num_classes: The number of logits.
+        rngs: For the initial weights, and for dropout.
+    """
+
+    classifier_name = "fc8"
+    image_sides = {
+        "conv1": (11, None),
+        "pool1": (15, None),
+        "pool2": (23, None),
+        "pool5": (39, None),
+        "fc6": (199, 230),
+    }
+
+    @staticmethod
+    def _table(num_classes: int, rngs: nnx.Rngs) -> dict[str, Block]:
+        conv = partial(Conv, init=normal(0.01), rngs=rngs)
+        fused = partial(ConvNormPool, init=normal(0.01), rngs=rngs)
+        dense = partial(Dense, rngs=rngs)
+        # Each row has its names, its inputs and outputs, and a convolution's size.
+        return {
+            "conv1": fused(("conv1", "norm1", "pool1"), 3, 96, 11, stride=4, padding=0),
+            "conv2": fused(("conv2", "norm2", "pool2"), 96, 256, 5, groups=2, bias=0.1),
+            "conv3": conv("conv3", 256, 384, 3),
+            "conv4": conv("conv4", 384, 384, 3, groups=2, bias=0.1),
+            "conv5": conv("conv5", 384, 256, 3, groups=2, bias=0.1),
+            "pool5": MaxPool("pool5"),
+            "fc6": dense("fc6", 256 * 6 * 6, 4096, init=normal(0.005), bias=0.1),
+            "fc7": dense("fc7", 4096, 4096, dropout=0.5, init=normal(0.005), bias=0.1),
+            "fc8": dense("fc8", 4096, num_classes, dropout=0.5, init=normal(0.01), relu=False),
+        }
