@@ -21,8 +21,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-import lrnjax
 from lrnjax import _cpu
+from lrnjax._choice import FUNCTIONS, choose_implementation
+from lrnjax._core.dispatch import Choice
 
 _CHANNELS, _SIDE = 96, 27
 _TOLERANCE = 2e-5  # of the largest value, for both float32 results; 16-bit types add one rounding
@@ -43,12 +44,12 @@ class _Case(NamedTuple):
         return (batch, _CHANNELS, _SIDE, _SIDE) if first else (batch, _SIDE, _SIDE, _CHANNELS)
 
     def call(self, implementation: str | None, x: Any, parameters: dict[str, Any]) -> jax.Array:
-        function = getattr(lrnjax, self.function)
+        function = FUNCTIONS[self.function]
         return function(x, **parameters, **self.settings, implementation=implementation)
 
-    def choice(self, x: Any, implementation: str | None = None) -> lrnjax.Choice:
+    def choice(self, x: Any, implementation: str | None = None) -> Choice:
         arguments = self.parameters | self.settings
-        return lrnjax.choose_implementation(
+        return choose_implementation(
             x, function=self.function, implementation=implementation, **arguments
         )
 
@@ -177,8 +178,8 @@ def _devices() -> list[Any]:
 
 def main() -> int:
     argparse.ArgumentParser("python -m lrnjax", description=__doc__).parse_args()
-    versions = (f"{name} {_version(name)}" for name in ("jax", "jaxlib", "flax"))
-    print(f"lrnjax {lrnjax.__version__}, {', '.join(versions)}")
+    versions = (f"{name} {_version(name)}" for name in ("lrnjax", "jax", "jaxlib", "flax"))
+    print(", ".join(versions))
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"devices: {jax.device_count()} x {jax.devices()[0].device_kind}")
     print(f"instruction sets: {', '.join(_cpu.instruction_sets()) or 'none, as native is missing'}")

@@ -46,10 +46,24 @@ def apply(
 
 
 def describe(
-    function: Callable[..., Any], x: jax.ShapeDtypeStruct, arguments: Mapping[str, Any]
+    function: Callable[..., Any],
+    x: jax.ShapeDtypeStruct,
+    kwargs: Mapping[str, Any],
+    args: Sequence[Any] = (),
 ) -> Op:
-    """The operator that a public function would apply, with types in place of its parameters."""
-    return jax.eval_shape(lambda x: function(x, implementation=_DESCRIBE, **arguments), x)
+    """The operator that a public function would apply, with types in place of its parameters.
+
+    A `jax.ShapeDtypeStruct` may stand for any array among the arguments.
+    """
+    given: dict[Any, Any] = dict(enumerate([x, *args])) | dict(kwargs)
+    keys = [key for key, value in given.items() if isinstance(value, jax.ShapeDtypeStruct)]
+
+    def call(*traced: jax.Array) -> Op:
+        values = given | dict(zip(keys, traced, strict=True))
+        positional = [values.pop(i) for i in range(1 + len(args))]
+        return function(*positional, **values, implementation=_DESCRIBE)
+
+    return jax.eval_shape(call, *(given[key] for key in keys))
 
 
 def input_gradient(

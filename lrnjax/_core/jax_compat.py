@@ -14,12 +14,13 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.backend import get_default_device as default_device
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from lrnjax._core.op import Target
 
-__all__ = ["Primitive"]
+__all__ = ["Primitive", "default_device"]
 
 
 def like(
@@ -109,6 +110,14 @@ def batch_partitioning(
     factors = ", ".join(f"{name}={size}" for name, size in sizes.items())
     rule = f"#sdy.op_sharding_rule<({left})->({right}) {{{factors}}}, custom>"
     return set_xla_metadata(num_batch_dims=axes, **{"xla.sdy.sharding_rule": rule})
+
+
+def devices_of(platform: str) -> list[Any]:
+    """The devices of every process in the job. Empty if this process lacks the platform."""
+    try:
+        return jax.devices(platform)
+    except RuntimeError:
+        return []
 
 
 def device_target(device: Any) -> Target:

@@ -129,11 +129,7 @@ def _inline(call: _Call, *operands: jax.Array) -> Arrays:
 def _lower(target: Target, *operands: jax.Array, call: _Call) -> Arrays:
     op, x, _, _ = call.unflatten(operands)
     types = _result_types(*map(jax.typeof, operands), call=call)
-    # Pallas refuses an array whose type is sharded, even if that is over a single device.
-    sharded = target.partitioned or sharding.is_split(x)
-    by_shard = sharded and sharding.shards_are_independent(x, op.axes)
-    devices = 1 if by_shard else target.devices
-    local = dataclasses.replace(target, devices=devices, split_axes=sharding.splits_any(x, op.axes))
+    by_shard, _, local = sharding.local_view(x, op.axes, target)
     local = _with_call(local, call)
 
     def run(*operands: jax.Array) -> Arrays:

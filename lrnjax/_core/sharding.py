@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from lrnjax._core import jax_compat
+from lrnjax._core.op import Target
 
 T = TypeVar("T")
 
@@ -48,10 +50,6 @@ def _parts(x: Any, axis: int) -> int:
     return math.prod(_mesh(x).shape[name] for name in jax.tree.leaves(_spec(x)[axis]))
 
 
-def shard_shape(x: Any) -> tuple[int, ...]:
-    return tuple(n // _parts(x, axis) for axis, n in enumerate(x.shape))
-
-
 def _resharded(v: jax.Array, spec: jax.P, like: jax.Array) -> jax.Array:
     if _spec(v) == spec:
         return v
@@ -85,16 +83,25 @@ def devices_spanned(x: Any) -> int:
     return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
-def splits_any(x: Any, axes: Sequence[int]) -> bool:
-    """Whether the type of `x` says that one of `axes` is split among several devices."""
-    return any(_parts(x, axis) > 1 for axis in axes)
+class LocalView(NamedTuple):
+    """How a back end sees a call."""
+
+    by_shard: bool  # it runs on each device's part of x, and otherwise on all of x
+    shape: tuple[int, ...]
+    target: Target
 
 
-def shards_are_independent(x: Any, axes: Sequence[int]) -> bool:
-    """Whether the type of `x` gives all of its sharding, and none of `axes` is split."""
+def local_view(x: Any, axes: Sequence[int], target: Target) -> LocalView:
+    """A call runs by shard if the type of `x` gives all of its sharding, and `axes` are whole."""
     mesh = _mesh(x)
     explicit = bool(mesh.explicit_axes) and all(mesh.shape[name] == 1 for name in mesh.auto_axes)
-    return explicit and not splits_any(x, axes)
+    split_axes = any(_parts(x, axis) > 1 for axis in axes)
+    # Pallas refuses an array whose type is sharded, even if that is over a single device.
+    sharded = target.partitioned or is_split(x)
+    if sharded and explicit and not split_axes:
+        shape = tuple(n // _parts(x, axis) for axis, n in enumerate(x.shape))
+        return LocalView(True, shape, dataclasses.replace(target, devices=1))
+    return LocalView(False, x.shape, dataclasses.replace(target, split_axes=split_axes))
 
 
 def on_each_shard(

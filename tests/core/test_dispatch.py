@@ -1,6 +1,7 @@
 """Which implementation runs, read from the lowered program."""
 
 import functools
+import inspect
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import lrnjax
 from lrnjax import _cpu
+from lrnjax._choice import FUNCTIONS
 from lrnjax._core import dispatch
 from lrnjax._core.op import Missing
 from tests.support import run_python
@@ -93,6 +95,32 @@ def test_asking_about_the_other_functions(function, arguments, name):
     traced = jax.jit(functools.partial(getattr(lrnjax, function), **arguments)).trace(X)
     text = traced.lower(lowering_platforms=("cpu",)).as_text()
     assert choice.name == name and (MARKS["native"] in text) == (name == "native")
+
+
+@pytest.mark.usefixtures("needs_native")
+def test_the_functions_own_arguments_go_by_position_too():
+    ask = functools.partial(lrnjax.choose_implementation, X, platform="cpu")
+    assert ask(3, axis=(1, 2)).name == "native" and ask(21, axis=(1, 2)).name == "xla"
+    assert ask(X, 3, axis=(1, 2), function="local_response_norm_grad").name == "native"
+    assert ask(X, 21, axis=(1, 2), function="local_response_norm_grad").name == "xla"
+    assert ask(np.ones(3), function="divisive_norm").name == "native"
+    weights = jax.ShapeDtypeStruct((2, 2, 2), "float32")
+    assert ask(weights=weights, axis=(1, 2, 3), function="divisive_norm").name == "xla"
+
+
+def test_another_functions_arguments_are_refused():
+    with pytest.raises(TypeError, match=r"l2_normalize\(\) got an unexpected keyword .*'alpha'"):
+        lrnjax.choose_implementation(X, alpha=2.0, function="l2_normalize")
+    with pytest.raises(TypeError, match=r"divisive_norm\(\) missing .*'weights'"):
+        lrnjax.choose_implementation(X, function="divisive_norm")
+
+
+def test_every_function_with_an_implementation_can_be_asked_about():
+    public = dict(inspect.getmembers(lrnjax, inspect.isfunction))
+    takes_one = [
+        n for n, f in public.items() if "implementation" in inspect.signature(f).parameters
+    ]
+    assert {name: public[name] for name in takes_one} == FUNCTIONS
 
 
 @pytest.mark.usefixtures("needs_native")
