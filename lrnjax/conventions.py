@@ -2,8 +2,11 @@
 
 Each function takes one framework's argument names and defaults, and returns keyword arguments for
 `local_response_norm`, `local_response_norm_grad`, `local_response_norm_pool` (across channels
-only) and their layers. `axis` replaces the framework's layout: pass `axis=-1` in a channels-last
-model, or `axis=(1, 2)` for a within-channel window. docs/porting.md has the table and its sources.
+only) and their layers. docs/porting.md has the table and its sources.
+
+Unless the framework has its channels last, say where they are in your own arrays: with `axis`, or
+with the framework's own `data_format`, `order`, `format` or `axes`. `axis` wins over those. In a
+channels-last model it is `-1`, or `(1, 2)` for a within-channel window.
 
 A size may be a whole float. Arguments that do not affect the result, such as `name`, are ignored.
 
@@ -12,19 +15,11 @@ A size may be a whole float. Arguments that do not affect the result, such as `n
 """
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
 
+import jax
 import numpy as np
 
-from lrnjax._conventions import (
-    Settings,
-    channel_axis,
-    distinct_axes,
-    either,
-    enum_name,
-    row,
-    whole_number,
-)
 from lrnjax._core import checks
 
 __all__ = [
@@ -49,13 +44,28 @@ __all__ = [
     "torch",
 ]
 
+_Axis = TypeVar("_Axis")
+
+
+class Settings(TypedDict, Generic[_Axis]):
+    """Keyword arguments for `local_response_norm`, in a plain dict."""
+
+    size: int
+    alpha: float
+    beta: float
+    k: float
+    axis: _Axis
+    reduction: Literal["mean", "sum"]
+    before: int
+
+
 _AcrossChannels: TypeAlias = Settings[int]
 _WithinChannel: TypeAlias = Settings[tuple[int, ...]]
 
 
 def alexnet_paper(*, axis: int = -1) -> _AcrossChannels:
     """Krizhevsky, Sutskever and Hinton (2012). Not the constants of Caffe's AlexNet."""
-    return row("sum", "refused", axis, n=5, alpha=1e-4, beta=0.75, k=2.0)
+    return _translate("sum", "refused", axis, n=5, alpha=1e-4, beta=0.75, k=2.0)
 
 
 def bigdl(
@@ -63,16 +73,16 @@ def bigdl(
     alpha: float = 1.0,
     beta: float = 0.75,
     k: float = 1.0,
-    format: str = "NCHW",
+    format: str | None = None,
     *,
     data_format: str | None = None,
     bigdl_type: str | None = None,
     axis: int | None = None,
 ) -> _AcrossChannels:
     """BigDL's `SpatialCrossMapLRN`. Scala's `format` is Python's `data_format`."""
-    (layout,) = either("NCHW", format=format, data_format=data_format).items()
-    axis = channel_axis(*layout, ("NCHW", "NHWC"), axis)
-    return row("mean", "refused", axis, size=size, alpha=alpha, beta=beta, k=k)
+    (layout,) = _either(None, format=format, data_format=data_format).items()
+    axis = _axis_in_layout(*layout, ("NCHW", "NHWC"), axis)
+    return _translate("mean", "refused", axis, size=size, alpha=alpha, beta=beta, k=k)
 
 
 def bigdl_within_channel(
@@ -81,10 +91,11 @@ def bigdl_within_channel(
     beta: float = 0.75,
     *,
     bigdl_type: str | None = None,
-    axis: Sequence[int] = (-2, -1),
+    axis: Sequence[int] | None = None,
 ) -> _WithinChannel:
     """BigDL's `SpatialWithinChannelLRN`."""
-    return row("mean", "refused", axis, dims=2, size=size, alpha=alpha, beta=beta, k=1.0)
+    axis = _spatial_axes(axis)
+    return _translate("mean", "refused", axis, dims=2, size=size, alpha=alpha, beta=beta, k=1.0)
 
 
 def caffe(
@@ -102,13 +113,15 @@ def caffe(
 
     As in Caffe, `"WITHIN_CHANNEL"` ignores `k` and uses 1, unless the engine is `"CUDNN"`.
     """
-    region = enum_name("norm_region", norm_region, ("ACROSS_CHANNELS", "WITHIN_CHANNEL"))
-    engine = enum_name("engine", engine, ("DEFAULT", "CAFFE", "CUDNN"))
-    layout, dims = ((2, 3), 2) if region == "WITHIN_CHANNEL" else (1, 1)
-    if region == "WITHIN_CHANNEL" and engine != "CUDNN":
+    region = _enum_name("norm_region", norm_region, ("ACROSS_CHANNELS", "WITHIN_CHANNEL"))
+    engine = _enum_name("engine", engine, ("DEFAULT", "CAFFE", "CUDNN"))
+    within = region == "WITHIN_CHANNEL"
+    if within and engine != "CUDNN":
         k = 1.0
-    axes = layout if axis is None else axis
-    return row("mean", "refused", axes, dims, local_size=local_size, alpha=alpha, beta=beta, k=k)
+    axes, dims = (_spatial_axes(axis), 2) if within else (_channel_axis(axis), 1)
+    return _translate(
+        "mean", "refused", axes, dims, local_size=local_size, alpha=alpha, beta=beta, k=k
+    )
 
 
 def caffe2(
@@ -116,22 +129,28 @@ def caffe2(
     alpha: float,
     beta: float,
     bias: float = 1.0,
-    order: str | bytes = "NCHW",
+    order: str | bytes | None = None,
     *,
     engine: str | None = None,
     name: str | None = None,
     axis: int | None = None,
 ) -> _AcrossChannels:
     """Caffe2's `LRN` and `LRNGradient`. `Y_scale` is the scale of `return_scale=True`."""
-    axis = channel_axis("order", order, ("NCHW", "NHWC"), axis)
-    return row("mean", "after", axis, size=size, alpha=alpha, beta=beta, bias=bias)
+    axis = _axis_in_layout("order", order, ("NCHW", "NHWC"), axis)
+    return _translate("mean", "after", axis, size=size, alpha=alpha, beta=beta, bias=bias)
 
 
 def chainer(
-    n: float = 5, k: float = 2.0, alpha: float = 1e-4, beta: float = 0.75, *, axis: int = 1
+    n: float = 5,
+    k: float = 2.0,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    *,
+    axis: int | None = None,
 ) -> _AcrossChannels:
     """Chainer's `local_response_normalization`. Its CPU and GPU disagree on an even `n`."""
-    return row("sum", "refused", axis, n=n, alpha=alpha, beta=beta, k=k)
+    axis = _channel_axis(axis)
+    return _translate("sum", "refused", axis, n=n, alpha=alpha, beta=beta, k=k)
 
 
 def cuda_convnet(
@@ -144,16 +163,17 @@ def cuda_convnet(
     blocked: bool = False,
     channels: float | None = None,
     inputs: str | None = None,
-    axis: int,
+    axis: int | None = None,
 ) -> _AcrossChannels:
-    """cuda-convnet's `cmrnorm` layer. Its arrays are flat, so give `axis`."""
+    """cuda-convnet's `cmrnorm` layer."""
     if blocked not in (False, "false"):  # as a layer file spells it
         raise ValueError(
             f"blocked must be False, got {blocked!r}: blocks are not a sliding window. "
             "docs/recipes.md shows how to get them by a reshape"
         )
-    k = either(1.0, min_div=min_div, minDiv=minDiv)
-    return row("mean", "before", axis, 1, size=size, scale=scale, pow=pow, **k)
+    k = _either(1.0, min_div=min_div, minDiv=minDiv)
+    axis = _channel_axis(axis, "CHWN")
+    return _translate("mean", "before", axis, 1, size=size, scale=scale, pow=pow, **k)
 
 
 def cuda_convnet_within_channel(
@@ -165,11 +185,12 @@ def cuda_convnet_within_channel(
     minDiv: float | None = None,
     channels: float | None = None,
     inputs: str | None = None,
-    axis: Sequence[int],
+    axis: Sequence[int] | None = None,
 ) -> _WithinChannel:
-    """cuda-convnet's `rnorm` layer. Its arrays are flat, so give the two spatial axes."""
-    k = either(1.0, min_div=min_div, minDiv=minDiv)
-    return row("mean", "before", axis, 2, size=size, scale=scale, pow=pow, **k)
+    """cuda-convnet's `rnorm` layer."""
+    k = _either(1.0, min_div=min_div, minDiv=minDiv)
+    axis = _spatial_axes(axis)
+    return _translate("mean", "before", axis, 2, size=size, scale=scale, pow=pow, **k)
 
 
 def cudnn(
@@ -182,16 +203,17 @@ def cudnn(
     lrnAlpha: float | None = None,
     lrnBeta: float | None = None,
     lrnK: float | None = None,
-    axis: int = 1,
+    axis: int | None = None,
 ) -> _AcrossChannels:
     """cuDNN's `cudnnSetLRNDescriptor`."""
     constants = {
-        **either(5, n=n, lrnN=lrnN),
-        **either(1e-4, alpha=alpha, lrnAlpha=lrnAlpha),
-        **either(0.75, beta=beta, lrnBeta=lrnBeta),
-        **either(2.0, k=k, lrnK=lrnK),
+        **_either(5, n=n, lrnN=lrnN),
+        **_either(1e-4, alpha=alpha, lrnAlpha=lrnAlpha),
+        **_either(0.75, beta=beta, lrnBeta=lrnBeta),
+        **_either(2.0, k=k, lrnK=lrnK),
     }
-    return row("mean", "after", axis, 1, **constants)
+    axis = _channel_axis(axis)
+    return _translate("mean", "after", axis, 1, **constants)
 
 
 def matconvnet(
@@ -202,7 +224,7 @@ def matconvnet(
     *,
     param: Sequence[float] | np.ndarray | None = None,
     name: str | None = None,
-    axis: int = 2,
+    axis: int | None = None,
 ) -> _AcrossChannels:
     """MatConvNet's `vl_nnnormalize(x, param)`, on H x W x C x N arrays.
 
@@ -214,7 +236,8 @@ def matconvnet(
         if np.size(param) != 4:
             raise ValueError(f"param must be [n kappa alpha beta], got {param!r}")
         n, kappa, alpha, beta = np.ravel(param)  # a .mat file holds it as a 1 x 4 matrix
-    return row("sum", "after", axis, n=n, alpha=alpha, beta=beta, kappa=kappa)
+    axis = _channel_axis(axis, "HWCN")
+    return _translate("sum", "after", axis, n=n, alpha=alpha, beta=beta, kappa=kappa)
 
 
 def matlab(
@@ -224,10 +247,11 @@ def matlab(
     K: float = 2.0,
     *,
     Name: str | None = None,
-    axis: int = 2,
+    axis: int | None = None,
 ) -> _AcrossChannels:
     """MATLAB's `crossChannelNormalizationLayer`, on H x W x C x N arrays."""
-    return row(
+    axis = _channel_axis(axis, "HWCN")
+    return _translate(
         "mean", "after", axis, windowChannelSize=windowChannelSize, Alpha=Alpha, Beta=Beta, K=K
     )
 
@@ -239,10 +263,11 @@ def mxnet(
     knorm: float = 2.0,
     *,
     name: str | None = None,
-    axis: int = 1,
+    axis: int | None = None,
 ) -> _AcrossChannels:
     """MXNet's `LRN`."""
-    return row("mean", "refused", axis, nsize=nsize, alpha=alpha, beta=beta, knorm=knorm)
+    axis = _channel_axis(axis)
+    return _translate("mean", "refused", axis, nsize=nsize, alpha=alpha, beta=beta, knorm=knorm)
 
 
 def onnx(
@@ -252,10 +277,11 @@ def onnx(
     bias: float = 1.0,
     *,
     name: str | None = None,
-    axis: int = 1,
+    axis: int | None = None,
 ) -> _AcrossChannels:
     """ONNX's `LRN` operator."""
-    return row("mean", "after", axis, size=size, alpha=alpha, beta=beta, bias=bias)
+    axis = _channel_axis(axis)
+    return _translate("mean", "after", axis, size=size, alpha=alpha, beta=beta, bias=bias)
 
 
 def openvino(
@@ -272,12 +298,14 @@ def openvino(
 
     With no `axes` the window is the element alone, and `axis` is one axis that `x` has.
     """
-    axes = distinct_axes("axes", axes)
-    size = whole_number("size", size, minimum=1)
+    axes = _distinct_axes("axes", axes)
+    size = _whole_number("size", size, minimum=1)
     if not axes:
         axes, size = (1,), 1
     axis = axes if axis is None else axis
-    settings = row("mean", "after", axis, len(axes), size=size, alpha=alpha, beta=beta, bias=bias)
+    settings = _translate(
+        "mean", "after", axis, len(axes), size=size, alpha=alpha, beta=beta, bias=bias
+    )
     # An even window loses its last element to stay centred, but still divides by the full size.
     settings["size"] = 2 * settings["before"] + 1
     settings["alpha"] *= (settings["size"] / size) ** len(axes)
@@ -289,15 +317,15 @@ def paddle(
     k: float = 2.0,
     alpha: float = 1e-4,
     beta: float = 0.75,
-    data_format: str = "NCHW",
+    data_format: str | None = None,
     *,
     name: str | None = None,
     axis: int | None = None,
 ) -> _AcrossChannels:
     """Paddle's legacy `lrn` op and phi kernels. `MidOut` is the scale of `return_scale=True`."""
-    axis = channel_axis("data_format", data_format, ("NCHW", "NHWC", "AnyLayout"), axis)
+    axis = _axis_in_layout("data_format", data_format, ("NCHW", "NHWC", "AnyLayout"), axis)
     checks.number("beta", beta, minimum=0)
-    return row("sum", "refused", axis, n=n, alpha=alpha, beta=beta, k=k)
+    return _translate("sum", "refused", axis, n=n, alpha=alpha, beta=beta, k=k)
 
 
 def paddle_functional(
@@ -305,15 +333,15 @@ def paddle_functional(
     alpha: float = 1e-4,
     beta: float = 0.75,
     k: float = 1.0,
-    data_format: str = "NCHW",
+    data_format: str | None = None,
     name: str | None = None,
     *,
     axis: int | None = None,
 ) -> _AcrossChannels:
     """`paddle.nn.functional.local_response_norm` and `paddle.nn.LocalResponseNorm`."""
     layouts = ("NCL", "NLC", "NCHW", "NHWC", "NCDHW", "NDHWC")
-    axis = channel_axis("data_format", data_format, layouts, axis)
-    return row("mean", "before", axis, size=size, alpha=alpha, beta=beta, k=k)
+    axis = _axis_in_layout("data_format", data_format, layouts, axis)
+    return _translate("mean", "before", axis, size=size, alpha=alpha, beta=beta, k=k)
 
 
 def tensorflow(
@@ -327,13 +355,130 @@ def tensorflow(
     axis: int = -1,
 ) -> _AcrossChannels:
     """`tf.nn.local_response_normalization`, and TFLite's operator, whose option is `radius`."""
-    (reach,) = either(5, depth_radius=depth_radius, radius=radius).items()
-    size = 2 * whole_number(*reach, minimum=0) + 1
-    return row("sum", "refused", axis, size=size, alpha=alpha, beta=beta, bias=bias)
+    (reach,) = _either(5, depth_radius=depth_radius, radius=radius).items()
+    size = 2 * _whole_number(*reach, minimum=0) + 1
+    return _translate("sum", "refused", axis, size=size, alpha=alpha, beta=beta, bias=bias)
 
 
 def torch(
-    size: float, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, axis: int = 1
+    size: float, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, axis: int | None = None
 ) -> _AcrossChannels:
     """`torch.nn.functional.local_response_norm` and `torch.nn.LocalResponseNorm`."""
-    return row("mean", "before", axis, size=size, alpha=alpha, beta=beta, k=k)
+    axis = _channel_axis(axis)
+    return _translate("mean", "before", axis, size=size, alpha=alpha, beta=beta, k=k)
+
+
+# Reading one framework's arguments. Errors use that framework's names.
+
+
+def _translate(
+    reduction: Literal["mean", "sum"],
+    even: Literal["before", "after", "refused"],
+    axis: int | Sequence[int],
+    dims: int = 1,
+    **constants: float,
+) -> Settings[Any]:
+    """Checks and translates one framework's arguments.
+
+    Args:
+        reduction: "mean" if the framework divides alpha by the number of window elements.
+        even: The side on which an even window has its extra element.
+        axis: The window's axes, of which there must be `dims`.
+        **constants: size, alpha, beta and k, in that order, under the framework's names.
+    """
+    size, alpha, beta, k = constants.items()
+    n = _whole_number(*size, minimum=1)
+    if even == "refused" and n % 2 == 0:
+        raise ValueError(f"{size[0]} must be odd in this framework, got {n}")
+    axes = _distinct_axes("axis", axis)
+    if len(axes) != dims:
+        expected = "one axis" if dims == 1 else f"{dims} axes"
+        raise ValueError(f"axis must name {expected} for this window, got {axis!r}")
+    return {
+        "size": n,
+        "alpha": checks.number(*alpha, minimum=0),
+        "beta": checks.number(*beta),
+        "k": checks.number(*k, minimum=0),
+        "axis": axes[0] if dims == 1 else axes,
+        "reduction": reduction,
+        "before": n // 2 if even == "before" else (n - 1) // 2,
+    }
+
+
+def _whole_number(name: str, value: Any, *, minimum: int | None = None) -> int:
+    """An integer, or a float such as 5.0, which is how MATLAB and many config files hold one."""
+    checks.check_not_masked(name, value)
+    if getattr(value, "shape", None) == () and not checks.is_traced(value):
+        value = jax.device_get(value).item()
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return checks.integer(name, value, minimum=minimum)
+
+
+def _distinct_axes(name: str, value: Any) -> tuple[int, ...]:
+    axes = tuple(_whole_number(name, a) for a in (value if np.iterable(value) else [value]))
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"{name} must name different axes, got {value!r}")
+    return axes
+
+
+def _either(default: object, **spellings: Any) -> dict[str, Any]:
+    """`{name: value}` for the one of an argument's two spellings that was given.
+
+    The first spelling has the `default`, and the second is None unless given.
+    """
+    (first, value), (second, other) = spellings.items()
+    if other is None:
+        return {first: value}
+    if value != default and value != other:
+        raise TypeError(f"{first} and {second} are the same argument, got {value!r} and {other!r}")
+    return {second: other}
+
+
+def _enum_name(name: str, value: Any, names: Sequence[str]) -> str:
+    """A protobuf enum, given by its name or by its number."""
+    if isinstance(value, str | bytes):
+        return checks.one_of(name, _text(value), names)
+    number = _whole_number(name, value)
+    if not 0 <= number < len(names):
+        expected = ", ".join(f"{text!r} ({i})" for i, text in enumerate(names))
+        raise ValueError(f"{name} must be one of {expected}, got {value}")
+    return names[number]
+
+
+def _channel_axis(axis: Any, own_layout: str = "NCHW") -> Any:
+    """There is no default: the framework's own would run along the height in a Flax model."""
+    if axis is None:
+        raise TypeError(
+            "axis must say where the channels are in your arrays: axis=-1 for NHWC, as in Flax, "
+            f"or axis={own_layout.index('C')} for {own_layout}, got None"
+        )
+    return axis
+
+
+def _spatial_axes(axis: Any) -> Any:
+    if axis is None:
+        raise TypeError(
+            "axis must say where the height and the width are in your arrays: axis=(1, 2) for "
+            "NHWC, as in Flax, or axis=(2, 3) for NCHW, got None"
+        )
+    return axis
+
+
+def _axis_in_layout(name: str, layout: Any, layouts: Sequence[str], axis: int | None) -> int:
+    """`axis` if given, else where the framework's own argument, such as "NCHW", has channels."""
+    if layout is not None:
+        layout = checks.one_of(name, _text(layout), layouts)
+    if axis is not None:
+        return axis
+    if layout is None:
+        raise TypeError(
+            f"{name} or axis must say where the channels are in your arrays: {name}='NHWC' or "
+            f"axis=-1, as in Flax, or else {name}='NCHW' or axis=1, got neither"
+        )
+    return -1 if layout.endswith("C") else 1
+
+
+def _text(value: Any) -> Any:
+    """Protobuf hands out strings as bytes."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

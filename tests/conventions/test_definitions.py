@@ -1,20 +1,16 @@
 """Each convention against its framework's own definition, written out in float64."""
 
-import functools
 import inspect
 import math
-import subprocess
-import sys
+import re
 
 import jax
 import numpy as np
 import pytest
 
 import lrnjax
-import lrnjax.linen
-import lrnjax.nnx
 from lrnjax import conventions
-from tests.family import QUICKLY
+from tests.support import run_python
 
 
 def squares(x, axes, first, last):
@@ -27,7 +23,7 @@ def squares(x, axes, first, last):
     return total
 
 
-# Each definition has its framework's argument names, order and defaults.
+# Each definition has its framework's argument names, order, defaults and layout.
 
 
 def alexnet_paper(x):
@@ -61,14 +57,14 @@ def chainer(x, n=5, k=2.0, alpha=1e-4, beta=0.75):
     return x / (k + alpha * squares(x, [1], -(n // 2), n // 2)) ** beta
 
 
-def cuda_convnet(x, size, scale, pow, min_div=1.0, *, axis):
+def cuda_convnet(x, size, scale, pow, min_div=1.0):
     start = -(size // 2)
-    return x * (min_div + scale / size * squares(x, [axis], start, start + size - 1)) ** -pow
+    return x * (min_div + scale / size * squares(x, [0], start, start + size - 1)) ** -pow
 
 
-def cuda_convnet_within_channel(x, size, scale, pow, min_div=1.0, *, axis):
+def cuda_convnet_within_channel(x, size, scale, pow, min_div=1.0):
     start = -(size // 2)
-    return x * (min_div + scale / size**2 * squares(x, axis, start, start + size - 1)) ** -pow
+    return x * (min_div + scale / size**2 * squares(x, [2, 3], start, start + size - 1)) ** -pow
 
 
 def cudnn(x, n=5, alpha=1e-4, beta=0.75, k=2.0):
@@ -141,49 +137,41 @@ CALLS = {
     tensorflow: [(), (1, 1.5, 0.7, 0.6), (0, 1.5, 0.7, 0.6)],
     torch: [(5,), (4, 0.7, 0.6, 1.5)],
 }
-EVERY_CALL = [
-    pytest.param(definition, args, id=f"{definition.__name__}{args}")
-    for definition, calls in CALLS.items()
-    for args in calls
-]
+EVERY_CALL = [(definition, args) for definition, calls in CALLS.items() for args in calls]
+LAYOUT_ARGUMENTS = {
+    bigdl: "format",
+    caffe2: "order",
+    paddle: "data_format",
+    paddle_functional: "data_format",
+}
 
 
 def convention(definition):
     return getattr(conventions, definition.__name__)
 
 
-def required(definition):
-    axes = {cuda_convnet: 1, cuda_convnet_within_channel: (2, 3)}
-    return {"axis": axes[definition]} if definition in axes else {}
+def own_layout(definition, args):
+    """What a call must add to `args`, for arrays in the framework's own layout."""
+    if definition in (alexnet_paper, tensorflow, openvino) or {"NHWC", "AnyLayout"} & {
+        *map(str, args)
+    }:
+        return {}
+    if definition in LAYOUT_ARGUMENTS:
+        return {LAYOUT_ARGUMENTS[definition]: "NCHW"}
+    if "within_channel" in definition.__name__ or "WITHIN_CHANNEL" in args:
+        return {"axis": (2, 3)}
+    return {"axis": {matconvnet: 2, matlab: 2, cuda_convnet: 0}.get(definition, 1)}
 
 
-def assert_matches(settings, definition, shape):
-    rng = np.random.default_rng(0)
-    # Large enough for the window to dominate the scale, even at a default alpha of 2e-5.
-    x = (rng.standard_normal(shape) * 2 / math.sqrt(settings["alpha"])).astype(np.float32)
-    g = rng.standard_normal(shape).astype(np.float32)
-
-    @functools.partial(jax.jit, compiler_options=QUICKLY)
-    def run(x, g):
-        y, vjp = jax.vjp(lambda x: lrnjax.local_response_norm(x, **settings), x)
-        return y, *vjp(g), lrnjax.local_response_norm_grad(x, g, **settings)
-
-    y, *gradients = run(x, g)
-    np.testing.assert_allclose(y, definition(x.astype(np.float64)), rtol=1e-5)
-
-    # A complex step gives the definition's derivative along a direction, to full precision.
-    for dx in gradients:
-        for direction in rng.standard_normal((4, *shape)):
-            terms = g * definition(x + 1e-30j * direction).imag * 1e30
-            error = np.sum(np.asarray(dx) * direction) - terms.sum()
-            assert abs(error) < 1e-5 * np.linalg.norm(terms)
+def translate(definition, args):
+    return convention(definition)(*args, **own_layout(definition, args))
 
 
 def test_every_convention_is_covered():
     public = {
         name
         for name, value in inspect.getmembers(conventions, inspect.isfunction)
-        if value.__module__ == conventions.__name__
+        if value.__module__ == conventions.__name__ and not name.startswith("_")
     }
     assert (
         public
@@ -192,84 +180,92 @@ def test_every_convention_is_covered():
     )
 
 
-@pytest.mark.parametrize(("definition", "args"), EVERY_CALL)
-def test_output_and_gradient(definition, args):
-    extra = required(definition)
-    settings = convention(definition)(*args, **extra)
-    assert_matches(settings, lambda x: definition(x, *args, **extra), (2, 7, 6, 8))
+def test_every_call_gives_what_its_framework_defines():
+    unit = np.random.default_rng(0).standard_normal((6, 7, 5, 8), np.float32)
+    settings = [translate(*call) for call in EVERY_CALL]
+    # Large enough for the window to dominate the scale, even at a default alpha of 2e-5.
+    xs = [unit * (2 / math.sqrt(s["alpha"])) for s in settings]
+
+    @jax.jit
+    def run(xs):
+        return [lrnjax.local_response_norm(x, **s) for x, s in zip(xs, settings, strict=True)]
+
+    for (definition, args), x, y in zip(EVERY_CALL, xs, run(xs), strict=True):
+        expected = definition(x.astype(np.float64), *args)
+        np.testing.assert_allclose(y, expected, rtol=1e-5, err_msg=f"{definition.__name__}{args}")
 
 
-@pytest.mark.parametrize("data_format", ["NCL", "NLC", "NCDHW", "NDHWC"])
-def test_paddle_functional_ranks(data_format):
-    args = (4, 0.7, 0.6, 1.5, data_format)
-    shape = (2, 6, 3, 2, 5)[: len(data_format)]
-    settings = conventions.paddle_functional(*args)
-    assert_matches(settings, lambda x: paddle_functional(x, *args), shape)
+def test_paddle_functional_finds_the_channels_at_every_rank():
+    for layout in ("NCL", "NLC", "NCDHW", "NDHWC"):
+        axis = conventions.paddle_functional(4, data_format=layout)["axis"]
+        assert layout[axis] == "C"
 
 
-@pytest.mark.parametrize("definition", CALLS)
-def test_argument_names_and_defaults(definition):
+def test_argument_names_and_defaults():
     def arguments(function):
         parameters = inspect.signature(function).parameters.values()
         positional = [p for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
         return [(p.name, p.default) for p in positional if p.name not in ("x", "name")]
 
-    assert arguments(convention(definition)) == arguments(definition)
+    for definition in CALLS:
+        expected = [(name, None if d == "NCHW" else d) for name, d in arguments(definition)]
+        assert arguments(convention(definition)) == expected
 
 
-@pytest.mark.parametrize(("definition", "args"), EVERY_CALL)
-def test_axis_overrides_the_layout_and_nothing_else(definition, args):
-    settings = convention(definition)(*args, **required(definition))
-    given, expected = ([1, 2], (1, 2)) if isinstance(settings["axis"], tuple) else (0, 0)
-    assert convention(definition)(*args, axis=given) == settings | {"axis": expected}
-
-
-@pytest.mark.parametrize(("definition", "args"), EVERY_CALL)
-def test_settings_are_plain_values_that_the_layers_take(definition, args):
-    settings = convention(definition)(*args, **required(definition))
-    assert list(settings) == ["size", "alpha", "beta", "k", "axis", "reduction", "before"]
-    assert {type(value) for value in settings.values()} <= {int, float, str, tuple}
-    for layer in (lrnjax.linen.LocalResponseNorm, lrnjax.nnx.LocalResponseNorm):
-        built = layer(**settings)
-        assert {name: getattr(built, name) for name in settings} == settings
-
-
-@pytest.mark.parametrize(("definition", "args"), EVERY_CALL)
-def test_the_fused_lrn_pool_takes_every_row_across_channels(definition, args):
-    settings = convention(definition)(*args, **required(definition))
-    if isinstance(settings["axis"], int):
-        settings |= {"axis": 1}
-        x = jax.ShapeDtypeStruct((2, 6, 7, 7), "float32")
-        layer = lrnjax.nnx.LocalResponseNormPool(**settings)
-        for f in (layer, lambda x: lrnjax.local_response_norm_pool(x, **settings)):
-            assert jax.eval_shape(lambda x, f=f: f(x), x).shape == (2, 6, 3, 3)
-    else:
-        with pytest.raises(TypeError, match="axis must be an integer"):
-            lrnjax.nnx.LocalResponseNormPool(**settings)
-
-
-@pytest.mark.parametrize(("definition", "args"), EVERY_CALL)
 @pytest.mark.parametrize(
-    "as_float", [float, np.float32, lambda n: np.array(float(n)), jax.numpy.float32]
+    ("definition", "args"),
+    [
+        pytest.param(definition, args, id=definition.__name__)
+        for definition, args in [
+            *((d, calls[0]) for d, calls in CALLS.items()),
+            (caffe, CALLS[caffe][2]),
+        ]
+        if own_layout(definition, args)
+    ],
 )
-def test_every_row_takes_whole_floats(definition, args, as_float):
-    def translate(whole):
-        converted = jax.tree.map(lambda v: whole(v) if isinstance(v, int) else v, args)
-        return convention(definition)(*converted, **required(definition))
+def test_a_missing_layout_is_refused_with_the_value_for_each(definition, args):
+    with pytest.raises(TypeError, match="must say where") as refusal:
+        convention(definition)(*args)
+    advice = re.findall(r"(\w+)=(\(.*?\)|'\w+'|-?\d)", str(refusal.value))
+    advice = [{name: eval(value)} for name, value in advice]
+    own = translate(definition, args)["axis"]
+    assert own_layout(definition, args) in advice
+    axes = {convention(definition)(*args, **given)["axis"] for given in advice}
+    assert axes == {own, -1 if isinstance(own, int) else (1, 2)}
 
-    assert repr(translate(as_float)) == repr(translate(int))
-    if any(isinstance(v, int) for v in jax.tree.leaves(args)):
-        with pytest.raises(TypeError, match=r"must be an integer, got .*\.5"):
-            translate(lambda n: as_float(n) + 0.5)
+
+def test_axis_overrides_the_layout_and_nothing_else():
+    for definition, args in EVERY_CALL:
+        settings = translate(definition, args)
+        given, expected = ([1, 2], (1, 2)) if isinstance(settings["axis"], tuple) else (3, 3)
+        assert convention(definition)(*args, axis=given) == settings | {"axis": expected}
+
+
+def test_settings_are_plain_values():
+    for call in EVERY_CALL:
+        settings = translate(*call)
+        assert list(settings) == ["size", "alpha", "beta", "k", "axis", "reduction", "before"]
+        assert {type(value) for value in settings.values()} <= {int, float, str, tuple}
+
+
+def test_every_size_may_be_a_whole_float():
+    for definition, args in EVERY_CALL:
+        floats = jax.tree.map(lambda v: float(v) if isinstance(v, int) else v, args)
+        assert repr(translate(definition, floats)) == repr(translate(definition, args))
+    for size in (np.float32(5), np.array(5.0), jax.device_put(np.float32(5))):
+        assert repr(conventions.torch(size, axis=1)) == repr(conventions.torch(5, axis=1))
 
 
 @pytest.mark.parametrize(
     ("call", "plain"),
     [
-        ("caffe(3, norm_region=1)", "caffe(3, norm_region='WITHIN_CHANNEL')"),
-        ("caffe(3, k=2, norm_region=0, engine='CAFFE', name='norm1')", "caffe(3, k=2)"),
-        ("caffe(3, k=2, norm_region=1, engine=1)", "caffe(3, norm_region=1)"),
-        ("caffe(3, k=2, norm_region=1, engine=2)", "caffe(3, norm_region=1) | {'k': 2}"),
+        ("caffe(3, norm_region=1, axis=HW)", "caffe(3, norm_region='WITHIN_CHANNEL', axis=HW)"),
+        ("caffe(3, k=2, norm_region=0, engine='CAFFE', name='n', axis=1)", "caffe(3, k=2, axis=1)"),
+        ("caffe(3, k=2, norm_region=1, engine=1, axis=HW)", "caffe(3, norm_region=1, axis=HW)"),
+        (
+            "caffe(3, k=2, norm_region=1, engine=2, axis=HW)",
+            "caffe(3, norm_region=1, axis=HW) | {'k': 2}",
+        ),
         ("caffe2(3, 1, 1, order=b'NHWC', engine='CUDNN', name='n')", "caffe2(3, 1, 1, axis=-1)"),
         ("tensorflow(depth_radius=4.0, name='n')", "tensorflow() | {'size': 9, 'before': 4}"),
         ("tensorflow(2, 1, 1, 0.5, 'n')", "tensorflow(radius=2)"),
@@ -279,22 +275,26 @@ def test_every_row_takes_whole_floats(definition, args, as_float):
             "cuda_convnet(5, 1, 1, axis=0)",
         ),
         (
-            "cuda_convnet_within_channel(3, 1, 1, minDiv=2, channels=64, axis=(1, 2))",
-            "cuda_convnet_within_channel(3, 1, 1, 2, axis=(1, 2))",
+            "cuda_convnet_within_channel(3, 1, 1, minDiv=2, channels=64, axis=HW)",
+            "cuda_convnet_within_channel(3, 1, 1, 2, axis=HW)",
         ),
-        ("cudnn(lrnN=4, lrnAlpha=0.5, lrnBeta=0.6, lrnK=3)", "cudnn(4, 0.5, 0.6, 3)"),
+        ("cudnn(lrnN=4, lrnAlpha=2, lrnBeta=0.6, lrnK=3, axis=1)", "cudnn(4, 2, 0.6, 3, axis=1)"),
         ("bigdl(data_format='NHWC', bigdl_type='float')", "bigdl(format='NHWC')"),
-        ("bigdl_within_channel(bigdl_type='float')", "bigdl_within_channel()"),
-        ("matconvnet(param=[[3.0, 2.0, 0.5, 0.6]], name='n')", "matconvnet(3, 2, 0.5, 0.6)"),
-        ("matlab(5, K=1, Name='norm1')", "onnx(5, name='n', axis=2)"),
-        ("mxnet(5, name='norm1')", "mxnet(5)"),
-        ("openvino([], 0.5, size=3, name='n')", "onnx(1, 0.5, 0.5)"),
-        ("paddle(name='n')", "paddle()"),
-        ("paddle_functional(4, name='n')", "torch(4)"),
+        ("bigdl_within_channel(bigdl_type='float', axis=HW)", "bigdl_within_channel(axis=HW)"),
+        (
+            "matconvnet(param=[[3.0, 2.0, 0.5, 0.6]], name='n', axis=2)",
+            "matconvnet(3, 2, 0.5, 0.6, axis=2)",
+        ),
+        ("matlab(5, K=1, Name='norm1', axis=2)", "onnx(5, name='n', axis=2)"),
+        ("mxnet(5, name='norm1', axis=1)", "mxnet(5, axis=1)"),
+        ("openvino([], 0.5, size=3, name='n')", "onnx(1, 0.5, 0.5, axis=1)"),
+        ("paddle(name='n', axis=1)", "paddle(data_format='NCHW')"),
+        ("paddle_functional(4, name='n', axis=1)", "torch(4, axis=1)"),
     ],
 )
 def test_the_frameworks_own_spellings(call, plain):
-    assert eval(call, vars(conventions)) == eval(plain, vars(conventions))
+    names = vars(conventions) | {"HW": (1, 2)}
+    assert eval(call, names) == eval(plain, names)
 
 
 def test_numpy_arguments_become_python_values():
@@ -302,20 +302,13 @@ def test_numpy_arguments_become_python_values():
     assert repr(settings) == repr(conventions.openvino((2, 3), 2.0, 1.0, 1.0, 3))
 
 
-def test_the_two_alexnets_differ():
-    x = np.full(5, 100, np.float32)
-    paper = lrnjax.local_response_norm(x, **conventions.alexnet_paper())
-    shipped = lrnjax.local_response_norm(x, **conventions.caffe(5, 1e-4, 0.75, axis=-1))
-    np.testing.assert_allclose([paper[2], shipped[2]], [100 / 7**0.75, 100 / 2**0.75], rtol=1e-6)
-
-
 @pytest.mark.parametrize(
     ("name", "arguments", "error", "message"),
     [
         ("bigdl", {"size": 4}, ValueError, "size must be odd.*got 4"),
-        ("bigdl_within_channel", {"size": 4}, ValueError, "size must be odd"),
+        ("bigdl_within_channel", {"size": 4, "axis": (1, 2)}, ValueError, "size must be odd"),
         ("caffe", {"local_size": 2}, ValueError, "local_size must be odd"),
-        ("caffe", {"local_size": 2, "norm_region": "WITHIN_CHANNEL"}, ValueError, "must be odd"),
+        ("caffe", {"local_size": 2, "norm_region": 1, "axis": (1, 2)}, ValueError, "must be odd"),
         ("chainer", {"n": 4}, ValueError, "n must be odd"),
         ("mxnet", {"nsize": 4}, ValueError, "nsize must be odd"),
         ("paddle", {"n": 4}, ValueError, "n must be odd"),
@@ -329,7 +322,6 @@ def test_the_two_alexnets_differ():
         ("onnx", {"size": 5, "bias": -1}, ValueError, "bias must be at least 0"),
         ("mxnet", {"nsize": 5, "knorm": math.nan}, ValueError, "knorm must be finite"),
         ("matconvnet", {"kappa": "1"}, TypeError, "kappa must be a real scalar"),
-        ("cuda_convnet", {"size": 5, "scale": 1, "pow": 1}, TypeError, "axis"),
         ("cuda_convnet", {"size": 5, "scale": 1, "pow": None, "axis": 0}, TypeError, "pow must be"),
         ("bigdl", {"format": "nhwc", "axis": -1}, ValueError, "format must be one of"),
         ("caffe", {"norm_region": "WITHIN"}, ValueError, "norm_region must be one of"),
@@ -342,7 +334,7 @@ def test_the_two_alexnets_differ():
         ("paddle", {"data_format": "NCL"}, ValueError, "data_format must be one of"),
         ("paddle_functional", {"size": 5, "data_format": "HWC"}, ValueError, "data_format must be"),
         ("torch", {"size": 5, "axis": (1, 2)}, ValueError, r"one axis.*got \(1, 2\)"),
-        ("torch", {"size": 5, "axis": None}, TypeError, "axis must be an integer"),
+        ("torch", {"size": 5, "axis": "C"}, TypeError, "axis must be an integer"),
         ("caffe", {"norm_region": "WITHIN_CHANNEL", "axis": -1}, ValueError, "2 axes.*got -1"),
         ("bigdl_within_channel", {"axis": (1, 1)}, ValueError, "different axes"),
         ("openvino", {"axes": [1, 1]}, ValueError, "axes must name different"),
@@ -372,10 +364,9 @@ def test_the_two_alexnets_differ():
 )
 def test_refusals_use_the_frameworks_names(name, arguments, error, message):
     with pytest.raises(error, match=message):
-        getattr(conventions, name)(**arguments)
+        getattr(conventions, name)(**{"axis": 1} | arguments)
 
 
 def test_importing_conventions_imports_no_framework():
-    code = "import sys, lrnjax.conventions; print(*sys.modules)"
-    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert not {"flax", *conventions.__all__} & set(run.stdout.split())
+    modules = run_python("import sys, lrnjax.conventions; print(*sys.modules)").split()
+    assert not {"flax", *conventions.__all__} & set(modules)

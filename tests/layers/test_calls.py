@@ -39,7 +39,7 @@ from tests.oracle import assert_close
     [
         {"size": 4, "before": 3, "axis": 1, "reduction": "sum"},
         {"size": [3, 2], "axis": [1, 2]},
-        lrnjax.conventions.torch(4),
+        lrnjax.conventions.torch(4, axis=1),
     ],
 )
 @both_apis
@@ -102,7 +102,8 @@ def test_one_scale_for_all_channels(api):
 
 @both_apis
 def test_every_setting_reaches_the_fused_lrn_pool(api):
-    settings = lrnjax.conventions.torch(4, 2.0, 0.6, 1.5) | {"ceil_mode": True, "pool_first": True}
+    settings = lrnjax.conventions.torch(4, 2.0, 0.6, 1.5, axis=1)
+    settings |= {"ceil_mode": True, "pool_first": True}
     settings |= {"window_shape": (2, 3), "strides": (2, 1), "padding": [(0, 0), (1, 0)]}
     params, apply = pure(api.LocalResponseNormPool(**settings))
     assert params == {}

@@ -24,7 +24,7 @@ def test_onnxruntime(onnx, onnxruntime, sample, close, size, constants):
     attributes = {"size": size, **constants}
     session = onnxruntime.InferenceSession(model(onnx, x.shape, attributes).SerializeToString())
     (y,) = session.run(None, {"x": x})
-    close(lrnjax.local_response_norm(x, **conventions.onnx(**attributes)), y)
+    close(lrnjax.local_response_norm(x, **conventions.onnx(**attributes, axis=1)), y)
 
 
 @CONSTANTS
@@ -35,4 +35,4 @@ def test_reference_evaluator(onnx, sample, close, size, constants):
     x, _ = sample(scale=1 if constants else 100)
     attributes = {"size": size, **constants}
     (y,) = ReferenceEvaluator(model(onnx, x.shape, attributes)).run(None, {"x": x})
-    close(lrnjax.local_response_norm(x, **conventions.onnx(**attributes)), y)
+    close(lrnjax.local_response_norm(x, **conventions.onnx(**attributes, axis=1)), y)

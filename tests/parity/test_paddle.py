@@ -31,7 +31,7 @@ def test_lrn_op(paddle, sample, agree, close, attributes):
     tensor = paddle.to_tensor(x, stop_gradient=False)
     out, mid_out = lrn_op(paddle, tensor, attributes)
     dx = gradient(paddle, out, tensor, g)
-    settings = conventions.paddle(**attributes)
+    settings = conventions.paddle(**{"data_format": "NCHW"} | attributes)
     agree(lrnjax.local_response_norm, settings, x, g, out.numpy(), dx)
     close(lrnjax.local_response_norm(x, **settings, return_scale=True)[1], mid_out.numpy())
     close(lrnjax.local_response_norm_grad(x, g, scale=mid_out.numpy(), **settings), dx)
@@ -44,7 +44,7 @@ def test_both_refuse(paddle, sample, name, value):
     with pytest.raises(ValueError, match=rf"Argument\({name}\)"):
         lrn_op(paddle, paddle.to_tensor(sample()[0]), {name: value})
     with pytest.raises(ValueError, match=f"^{name} must"):
-        conventions.paddle(**{name: value})
+        conventions.paddle(**{name: value}, axis=1)
 
 
 @pytest.mark.parametrize("data_format", ["NCL", "NLC", "NCHW", "NHWC", "NCDHW", "NDHWC"])

@@ -43,7 +43,7 @@ def test_values_and_gradients(
     def fused(x, bias):
         return lrnjax.local_response_norm_pool(
             x,
-            **lrnjax.conventions.torch(size, alpha=2.0),
+            **lrnjax.conventions.torch(size, alpha=2.0, axis=1),
             bias=bias,
             relu=True,
             window_shape=(window, window),

@@ -22,7 +22,7 @@ def test_local_response_norm(torch, sample, agree, shape, size):
     x, g = sample(shape)
     args = (size, 0.9, 0.6, 1.5)
     y, dx = run(torch, lambda x: torch.nn.functional.local_response_norm(x, *args), x, g)
-    agree(lrnjax.local_response_norm, conventions.torch(*args), x, g, y, dx)
+    agree(lrnjax.local_response_norm, conventions.torch(*args, axis=1), x, g, y, dx)
 
 
 def test_the_layers_defaults_channels_last(torch, sample, agree):
