@@ -15,7 +15,6 @@ from jax.typing import DTypeLike
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.op import Implementation
 from lrnjax._core.padding import Padding
-from lrnjax._gaussian import gaussian_weights
 from lrnjax._layers import calls, settings, stored
 from lrnjax._layers.types import DivisiveLearnable, Flag, Initializer, LRNLearnable, Weights
 from lrnjax._ops.lrn.api import Reduction
@@ -28,7 +27,6 @@ __all__ = [
     "L2Normalize",
     "LocalResponseNorm",
     "LocalResponseNormPool",
-    "gaussian_weights",
 ]
 
 
@@ -206,8 +204,9 @@ class L2Normalize(nn.Module, Generic[Flag]):
 class DivisiveNorm(nn.Module):
     """`y = x · (k + weights ⋆ x²)^-beta`, with the correlation over `axis`.
 
-    >>> import jax, jax.numpy as jnp
-    >>> layer = DivisiveNorm(gaussian_weights((5, 5), 1.5), axis=(1, 2), learnable=("weights",))
+    >>> import jax, jax.numpy as jnp, lrnjax
+    >>> weights = lrnjax.gaussian_weights((5, 5), 1.5)
+    >>> layer = DivisiveNorm(weights, axis=(1, 2), learnable=("weights",))
     >>> layer.init(jax.random.key(0), jnp.ones((1, 8, 8, 3)))["params"]["log_weights"].shape
     (5, 5)
 

@@ -15,7 +15,6 @@ from lrnjax._core import checks
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.op import Implementation
 from lrnjax._core.padding import Padding
-from lrnjax._gaussian import gaussian_weights
 from lrnjax._layers import calls, settings, stored
 from lrnjax._layers.nnx_base import Layer, check_num_features
 from lrnjax._layers.types import DivisiveLearnable, Flag, Initializer, LRNLearnable, Weights
@@ -29,7 +28,6 @@ __all__ = [
     "L2Normalize",
     "LocalResponseNorm",
     "LocalResponseNormPool",
-    "gaussian_weights",
 ]
 
 
@@ -227,7 +225,9 @@ class L2Normalize(Layer, Generic[Flag]):
 class DivisiveNorm(Layer):
     """`y = x · (k + weights ⋆ x²)^-beta`, with the correlation over `axis`.
 
-    >>> layer = DivisiveNorm(gaussian_weights((5, 5), 1.5), axis=(1, 2), learnable=("weights",))
+    >>> import lrnjax
+    >>> weights = lrnjax.gaussian_weights((5, 5), 1.5)
+    >>> layer = DivisiveNorm(weights, axis=(1, 2), learnable=("weights",))
     >>> layer.log_weights.shape
     (5, 5)
 

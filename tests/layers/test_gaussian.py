@@ -5,7 +5,6 @@ import pytest
 from flax import nnx
 
 import lrnjax
-from lrnjax import linen
 from tests import oracle
 from tests.layers.cases import (
     G,
@@ -34,10 +33,6 @@ def test_gaussian_weights():
 def test_bad_gaussian_weights(size, sigma, message):
     with pytest.raises(ValueError, match=message):
         lrnjax.gaussian_weights(size, sigma)
-
-
-def test_the_layers_modules_have_it_too():
-    assert lrnjax.gaussian_weights is linen.gaussian_weights is lrnjax.nnx.gaussian_weights
 
 
 @pytest.mark.parametrize(

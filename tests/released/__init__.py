@@ -1,4 +1,4 @@
-"""What each release offered and wrote. `test_released.py` holds today's code to it.
+"""What each release wrote. `test_released.py` holds today's code to it.
 
-format1 is from commit e71145c, and format2 from accf4cf.
+format1 is from commit e71145c, format2 from accf4cf, and format3 from c091af4.
 """

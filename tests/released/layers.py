@@ -1,9 +1,11 @@
-"""The layers whose checkpoints are recorded, built as a program of that time built them.
+"""The layers whose checkpoints are recorded, with the settings that each format added.
 
 Each function takes `lrnjax.linen` or `lrnjax.nnx`, and gives its layers by name.
 """
 
+import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import lrnjax
 
@@ -16,7 +18,7 @@ def _features(api, count=SHAPE[-1]):
 
 def format1(api):
     features = (SHAPE[-1],) if api is lrnjax.nnx else ()
-    weights = api.gaussian_weights((3, 2), (1.0, 2.0)) * np.array([[1, 1], [1, 1], [0, 1]])
+    weights = lrnjax.gaussian_weights((3, 2), (1.0, 2.0)) * np.array([[1, 1], [1, 1], [0, 1]])
     return {
         "lrn": api.LocalResponseNorm(3, alpha=2.0, k=1.5, learnable=("alpha", "beta", "k")),
         "lrn_fixed": api.LocalResponseNorm(**lrnjax.conventions.torch(4, 3.0, axis=-1)),
@@ -44,4 +46,28 @@ def format2(api):
     }
 
 
-BY_FORMAT = {"format1": format1, "format2": format2}
+def format3(api):
+    features, first = _features(api), _features(api, SHAPE[1])
+    return {
+        # NNX keeps a setting in its state if it is a JAX scalar or a variable.
+        "lrn_jax_scalars": api.LocalResponseNorm(
+            3, alpha=jnp.float32(2), k=jnp.float32(1.5), learnable="alpha"
+        ),
+        "lrn_param": api.LocalResponseNorm(3, alpha=nnx.Param(jnp.float32(2)), learnable="k"),
+        "pool_learned": api.LocalResponseNormPool(
+            3, alpha=2.0, k=1.5, learnable=("alpha", "beta", "k"), use_bias=True, **features
+        ),
+        "l2_one_scale": api.L2Normalize(axis=(1, 3), use_scale=True, feature_axis=()),
+        "divisive_edge": api.DivisiveNorm([1, 0, 2], padding="edge", learnable=("weights", "k")),
+        "grn_channels_first": api.GlobalResponseNorm(axis=1, spatial_axes=3, **first),
+        "gdn_exponents": api.GeneralizedDivisiveNorm(alpha=1, epsilon=1, **features),
+        "gdn_window": api.GeneralizedDivisiveNorm(
+            kernel_size=(3, 2), padding="symmetric", **features
+        ),
+        "gdn_depthwise": api.GeneralizedDivisiveNorm(
+            axis=1, kernel_size=(2, 3), depthwise=True, **first
+        ),
+    }
+
+
+BY_FORMAT = {"format1": format1, "format2": format2, "format3": format3}

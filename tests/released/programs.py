@@ -145,4 +145,33 @@ def _pool_programs(x, stack, random):
     }
 
 
-BY_FORMAT = {"format1": format1, "format2": format2}
+def format3(random):
+    """Every entry once, and each mode of the new one, `pool_backward_with_constants`."""
+    x, stack, bias = random(2, 3, 4, 5), random(2, 2, 3, 4, 5), random(2, 5)
+    constants = np.float32([[2, 0.6, 1.5], [3, 0.75, 1]])
+    with_a_zero = x.astype(np.float16)
+    with_a_zero[0, 0, 0] = 0
+    pool = native(lrnjax.local_response_norm_pool, size=3, alpha=2.0, window_shape=(2, 2))
+    divisive = native(lrnjax.divisive_norm, padding="symmetric")
+    grn = native(lrnjax.global_response_norm)
+
+    def learned(x, c, bias=None, **settings):
+        return pool(x, bias=bias, alpha=c[0], beta=c[1], k=c[2], **settings)
+
+    c, biased = constants[0], step(learned, relu=True, ceil_mode=True)
+    first = step(learned, pool_first=True, relu=True)
+    return {
+        "lrn_cached": (step(lrn), x),
+        "lrn_symmetric_weights": (step(divisive), x, abs(random(4))),
+        "l2_zero_float16": (step(l2), with_a_zero),
+        "grn": (step(grn), x, *bias),
+        "pool": (step(pool), x),
+        "pool_learned": (step(learned), x, c),
+        "pool_learned_biased": (biased, x, c, bias[0]),
+        "pool_learned_first_bfloat16": (first, x.astype(jnp.bfloat16), c, bias[0]),
+        "pool_learned_channels_first_float64": (step(learned, axis=1), x.astype(np.float64), c),
+        "pool_learned_mapped": (jax.vmap(biased), stack, constants, bias),
+    }
+
+
+BY_FORMAT = {"format1": format1, "format2": format2, "format3": format3}

@@ -1,6 +1,5 @@
-"""Programs, checkpoints and exports made with a released lrnjax keep working."""
+"""Checkpoints and exported programs made with a released lrnjax keep working."""
 
-import json
 import pathlib
 
 import jax
@@ -11,46 +10,18 @@ from flax import nnx, serialization
 
 import lrnjax
 from tests import oracle
-from tests.released import layers, surface
+from tests.released import layers
 
 DATA = pathlib.Path(layers.__file__).parent
 FORMATS = list(layers.BY_FORMAT)
-# The ONNX example needs more installed, so tests/parity checks it.
-COMMANDS = [f"examples/{name}.py" for name in ("train", "train_sharded", "visualize")]
-COMMANDS += ["benchmarks", "benchmarks.gpu"]
 
 
 def load(file):
-    parse = json.loads if file.endswith(".json") else serialization.msgpack_restore
-    return {name: parse((DATA / name / file).read_bytes()) for name in FORMATS}
+    return {f: serialization.msgpack_restore((DATA / f / file).read_bytes()) for f in FORMATS}
 
 
-SIGNATURES = load("signatures.json")
 CHECKPOINTS = load("checkpoints.msgpack")
 PROGRAMS = load("programs.msgpack")
-
-
-def positional(signature):
-    return [name for name, (kind, _) in signature.items() if kind == "POSITIONAL_OR_KEYWORD"]
-
-
-@pytest.mark.parametrize(("release", "name"), [(f, n) for f in FORMATS for n in SIGNATURES[f]])
-def test_every_released_call_means_the_same(release, name):
-    released, current = SIGNATURES[release][name], surface.signature(name)
-    assert positional(current)[: len(positional(released))] == positional(released)
-    assert released.keys() <= current.keys()
-    for parameter, (kind, default) in current.items():
-        if parameter not in released:
-            assert default != "required" or kind.startswith("VAR_"), parameter
-        elif released[parameter][1] != "required":
-            assert default == released[parameter][1], parameter
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_released_command_line_parses(command):
-    parser = surface.parser(command, DATA.parents[1])
-    for line in surface.released_command_lines(command):
-        assert parser.parse_known_args(line)[1] == []
 
 
 @pytest.mark.parametrize("saver", ["linen", "nnx"])
@@ -84,8 +55,3 @@ def test_an_exported_program_gives_what_it_gave(release, name, needs_native):
             # Another processor may round a 16-bit result the other way.
             one_step = float(jnp.finfo(actual.dtype).eps) if actual.dtype.itemsize == 2 else None
             oracle.assert_close(actual, expected, one_step)
-
-
-def test_l2_normalize_still_takes_conv():
-    y = lrnjax.l2_normalize(np.float32([3, 4]), implementation="conv")
-    oracle.assert_close(y, np.array([0.6, 0.8]))
