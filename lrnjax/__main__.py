@@ -1,6 +1,6 @@
 """`python -m lrnjax`: says what runs on this machine, checks every kernel, and times it.
 
-It exits with 1 if a kernel disagrees with `implementation="plain"`.
+It exits with 1 if a kernel fails to run, or disagrees with `implementation="xla"`.
 """
 
 from __future__ import annotations
@@ -13,24 +13,20 @@ import os
 import platform
 import sys
 import timeit
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from lrnjax import _cpu
 from lrnjax._choice import FUNCTIONS, choose_implementation
+from lrnjax._core import autodiff, compare, jax_compat
 from lrnjax._core.dispatch import Choice
 
 _CHANNELS, _SIDE = 96, 27
-_TOLERANCE = 2e-5  # of the largest value, for both float32 results; 16-bit types add one rounding
-_NEAR_TIE = 1e-4  # a pooling window's two largest values are this close, relative to the largest
-_POOL = {"window_shape": (3, 3), "strides": (2, 2)}
 _DTYPES = ("float32", "bfloat16", "float16")
-_UNOPTIMIZED = {"xla_backend_optimization_level": 0}  # a check runs once, so compiling dominates
 
 
 class _Case(NamedTuple):
@@ -43,7 +39,7 @@ class _Case(NamedTuple):
         first = self.settings.get("axis") == 1
         return (batch, _CHANNELS, _SIDE, _SIDE) if first else (batch, _SIDE, _SIDE, _CHANNELS)
 
-    def call(self, implementation: str | None, x: Any, parameters: dict[str, Any]) -> jax.Array:
+    def call(self, implementation: str, x: Any, parameters: dict[str, Any]) -> jax.Array:
         function = FUNCTIONS[self.function]
         return function(x, **parameters, **self.settings, implementation=implementation)
 
@@ -53,35 +49,6 @@ class _Case(NamedTuple):
             x, function=self.function, implementation=implementation, **arguments
         )
 
-    def step(self, implementation: str, x: Any, parameters: dict[str, Any], g: Any) -> list[Any]:
-        """Forward plus backward: `y` and every gradient."""
-        y, pullback = jax.vjp(functools.partial(self.call, implementation), x, parameters)
-        return jax.tree.leaves((y, pullback(g)))
-
-    def arguments(self, batch: int) -> tuple[np.ndarray, dict[str, Any], np.ndarray]:
-        """Values that every dtype holds exactly. A positive `g` keeps sums from cancelling."""
-        rng = np.random.default_rng(0)
-        x = rng.integers(-127, 256, self.shape(batch), np.int16).astype(np.float32) / 64
-        y = jax.eval_shape(functools.partial(self.call, "plain"), x, self.parameters)
-        return x, self.parameters, rng.integers(1, 256, y.shape, np.int16).astype(np.float32) / 64
-
-    def clear_winners(self, x: np.ndarray) -> np.ndarray | bool:
-        """False at each pooling window where rounding could pick another maximum.
-
-        A right kernel may send the gradient to either one, so the check sends none there.
-        """
-        if self.function != "local_response_norm_pool" or self.settings.get("pool_first"):
-            return True  # only LRN before the pool rounds differently from kernel to kernel
-        no_pool = {"window_shape": (1, 1), "strides": (1, 1)}
-        normalized = self._replace(settings=self.settings | no_pool)
-        values = jax.jit(functools.partial(normalized.call, "plain"))(x, self.parameters)
-        image_axes = (2, 3) if self.settings["axis"] == 1 else (1, 2)
-        windows = sliding_window_view(np.asarray(values), _POOL["window_shape"], image_axes)
-        for axis, stride in zip(image_axes, _POOL["strides"], strict=True):
-            windows = windows.take(range(0, windows.shape[axis], stride), axis)
-        largest = windows.max((-2, -1), keepdims=True)
-        return (windows >= (1 - _NEAR_TIE) * largest).sum((-2, -1)) == 1
-
 
 def _cases() -> Iterator[_Case]:
     """`alpha` is large, since at 1e-4 a wrong window would pass."""
@@ -89,7 +56,7 @@ def _cases() -> Iterator[_Case]:
     weights = np.linspace(0.1, 0.9, 9, dtype=np.float32)
     for layout, axis in [("last", -1), ("first", 1)]:
         lrn = {"axis": axis, "alpha": 2.0}
-        pool = {**lrn, **_POOL, "relu": True}
+        pool = {**lrn, "relu": True}
         yield _Case(f"channels {layout}", "local_response_norm", {}, lrn)
         yield _Case(f"channels {layout}", "local_response_norm_pool", {"bias": vector}, pool)
         yield _Case(f"channels {layout}", "l2_normalize", {}, {"axis": axis})
@@ -105,7 +72,7 @@ def _cases() -> Iterator[_Case]:
     yield _Case("3x3", "divisive_norm", {"weights": weights.reshape(3, 3)}, {"axis": (1, 2)})
 
 
-def _kernel_runs(case: _Case, x: np.ndarray, kernel: str) -> bool:
+def _kernel_runs(case: _Case, x: jax.Array, kernel: str) -> bool:
     try:
         case.choice(x, kernel)
     except ValueError:
@@ -113,26 +80,18 @@ def _kernel_runs(case: _Case, x: np.ndarray, kernel: str) -> bool:
     return True
 
 
-def _mismatches(case: _Case, kernel: str) -> Iterator[str]:
-    """The dtypes and instruction sets in which `kernel` disagrees with `plain`."""
-    x, parameters, g = case.arguments(2)
-    g *= case.clear_winners(x)
-
-    def run(implementation: str, dtypes: Sequence[str]) -> list[Any]:
-        """Compiles anew, since that is when `LRNJAX_ISA` is read."""
-        steps = jax.jit(
-            lambda calls: [case.step(implementation, *call) for call in calls],
-            compiler_options=_UNOPTIMIZED if kernel == "native" else None,
-        )
-        return steps([(x.astype(dtype), parameters, g.astype(dtype)) for dtype in dtypes])
-
-    (expected,) = run("plain", ["float32"])
+def _faults(case: _Case, kernel: str, device: Any) -> Iterator[str]:
+    """What goes wrong in `kernel`, for each dtype and instruction set."""
+    x = jax.ShapeDtypeStruct(case.shape(2), "float32")
+    op = autodiff.describe(FUNCTIONS[case.function], x, case.parameters | case.settings)
+    example = compare.make_example(op, x.shape, device)
+    cache = case.settings.get("cache_scale", True)
     for isa in _cpu.instruction_sets() if kernel == "native" else [""]:
-        with _instruction_set(isa):
-            results = run(kernel, _DTYPES)
-        for dtype, actual in zip(_DTYPES, results, strict=True):
-            if not all(map(_agree, actual, expected)):
-                yield f"{dtype} {isa}".strip()
+        for dtype in _DTYPES:
+            with _instruction_set(isa):
+                fault = compare.fault(op.backends()[kernel], example, dtype, cache=cache)
+            if fault:
+                yield f"{f'{dtype} {isa}'.strip()}: {fault}"
 
 
 @contextlib.contextmanager
@@ -148,15 +107,16 @@ def _instruction_set(name: str) -> Iterator[None]:
             os.environ["LRNJAX_ISA"] = before
 
 
-def _agree(actual: jax.Array, expected: jax.Array) -> bool:
-    rounding, wanted = float(jnp.finfo(actual.dtype).eps), np.asarray(expected)
-    return np.allclose(
-        np.asarray(actual, np.float32), wanted, rounding, _TOLERANCE * abs(wanted).max()
-    )
+def _milliseconds(case: _Case, implementation: str, x: jax.Array) -> float:
+    call = functools.partial(case.call, implementation)
 
+    @jax.jit
+    def step(x: jax.Array, parameters: dict[str, Any], g: jax.Array) -> Any:
+        y, pullback = jax.vjp(call, x, parameters)
+        return y, pullback(g)
 
-def _milliseconds(case: _Case, implementation: str, arguments: Any) -> float:
-    step = jax.jit(functools.partial(case.step, implementation))
+    g = compare.random_input(jax.eval_shape(call, x, case.parameters).shape)
+    arguments = jax.device_put((x, case.parameters, g), x.sharding)
     times = timeit.repeat(lambda: jax.block_until_ready(step(*arguments)), number=1, repeat=6)
     return 1e3 * min(times[1:])  # the first call compiles
 
@@ -170,10 +130,7 @@ def _version(package: str) -> str:
 
 def _devices() -> list[Any]:
     """The default device, and the CPU too unless `JAX_PLATFORMS` leaves it out."""
-    devices = [jax.devices()[0]]
-    with contextlib.suppress(RuntimeError):
-        devices.append(jax.devices("cpu")[0])
-    return list(dict.fromkeys(devices))
+    return list(dict.fromkeys([jax.devices()[0], *jax_compat.devices_of("cpu")[:1]]))
 
 
 def main() -> int:
@@ -185,29 +142,29 @@ def main() -> int:
     print(f"instruction sets: {', '.join(_cpu.instruction_sets()) or 'none, as native is missing'}")
     print("generalized_divisive_norm is a matrix product, and has no kernel")
 
-    mismatched = False
+    failed = False
     for device in _devices():
         kernel, batch = ("native", 16) if device.platform == "cpu" else ("pallas", 256)
         print(f"\nOn {device.device_kind}: forward + backward, batch {batch}, float32, in ms")
         print(f"{'':44} {'runs on':8} {kernel:>8} {'xla':>8}  check")
         reasons: dict[str, None] = {}
         for case in _cases():
-            x, _, _ = arguments = jax.device_put(case.arguments(batch), device)
+            x = jax.device_put(compare.random_input(case.shape(batch)), device)
             choice = case.choice(x)
             row = f"{f'{case.function}, {case.label}':44} {choice.name:8}"
             if choice.name != kernel:
                 reasons[choice.reason] = None
             if not _kernel_runs(case, x, kernel):
                 print(f"{row} {'':17}  no kernel", flush=True)
-                continue
-            with jax.default_device(device):
-                wrong = list(_mismatches(case, kernel))
-            mismatched |= bool(wrong)
-            times = (f"{_milliseconds(case, name, arguments):8.2f}" for name in (kernel, "xla"))
-            print(row, *times, f" MISMATCH in {', '.join(wrong)}" if wrong else " ok", flush=True)
+            elif faults := list(_faults(case, kernel, device)):
+                print(f"{row} {'':17}  FAILED", *faults, sep="\n    ", flush=True)
+                failed = True
+            else:
+                times = (f"{_milliseconds(case, name, x):8.2f}" for name in (kernel, "xla"))
+                print(row, *times, " ok", flush=True)
         for reason in reasons:
             print(f"- {reason}")
-    return int(mismatched)
+    return int(failed)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,17 @@ from typing import NamedTuple
 
 import jax
 
-from lrnjax._core import checks
-from lrnjax._core.op import Backend, BatchKernel, Implementation, Kernel, Missing, Op, Target
+from lrnjax._core import checks, first_use
+from lrnjax._core.op import (
+    Backend,
+    BatchKernel,
+    CheckedKernel,
+    Implementation,
+    Kernel,
+    Missing,
+    Op,
+    Target,
+)
 
 _NAMES = (None, *typing.get_args(Implementation))
 
@@ -37,8 +46,9 @@ class Request(NamedTuple):
 def prefer_implementation(name: Implementation | None) -> AbstractContextManager[None]:
     """Makes `implementation=None` mean `name` wherever it can run, within a `with` block.
 
-    Other calls make the usual choice, and a call's own `implementation` wins. It applies to
-    functions that are traced in the block, in this thread; `jit` traces again when it changes.
+    Other calls make the usual choice, and a call's own `implementation` wins. `"pallas"` must
+    still pass its check on the device. It applies to functions that are traced in the block, in
+    this thread; `jit` traces again when it changes.
     The environment variable `LRNJAX_IMPLEMENTATION` sets it for a whole process.
 
     >>> import jax.numpy as jnp, lrnjax
@@ -62,23 +72,27 @@ def make_request(implementation: object) -> Request:
 def choose(
     op: Op, x: jax.ShapeDtypeStruct, target: Target, request: Request, *, warn: bool = False
 ) -> Choice:
-    """The requested back end, or else the fastest that suits the call."""
-    passed_over = []
-    if (name := request.name) is not None:
-        if name == "plain" or not (refusal := _refusal(name, op, x, target)):
-            return Choice(name, "it was asked for" if request.required else "it is preferred")
-        if request.required:
+    """The requested back end, or else the preferred one, or else the fastest that suits."""
+    if request.name == "plain":
+        return Choice("plain", "it was asked for" if request.required else "it is preferred")
+    if request.name is not None and request.required:
+        if refusal := _refusal(request.name, op, x, target):
             raise ValueError(
-                f"implementation={name!r} cannot run this call: {refusal}. "
+                f"implementation={request.name!r} cannot run this call: {refusal}. "
                 "Pass implementation=None to take the fastest one that can."
             )
-        passed_over.append(f"not {name}, as {refusal}")
-    for name, backend in op.backends().items():
-        reason = _refusal(name, op, x, target) or _drawback(backend, op, x, target)
-        if not reason and isinstance(backend, Kernel):
+        return Choice(request.name, "it was asked for")
+
+    passed_over = []
+    for name in dict.fromkeys(filter(None, [request.name, *op.backends()])):
+        preferred = name == request.name
+        reason = _refusal(name, op, x, target) or _objection(name, op, x, target, preferred)
+        if not reason and preferred:
+            return Choice(name, "it is preferred")
+        if not reason and isinstance(op.backends()[name], Kernel):
             return Choice(name, f"it is the fused kernel for {target.platform}")
         if not reason:
-            return Choice(name, "; ".join(dict.fromkeys(passed_over)))
+            return Choice(name, "; ".join(passed_over))
         if warn and isinstance(reason, Missing) and not (target.split_axes or target.exporting):
             _warn_once(name, reason)
         passed_over.append(f"not {name}, as {reason}")
@@ -97,6 +111,8 @@ def _refusal(name: str, op: Op, x: jax.ShapeDtypeStruct, target: Target) -> str 
         return f"this function has only {', '.join(op.backends())} and plain"
     if refusal := backend.refusal(op, x, target):
         return refusal
+    if isinstance(backend, CheckedKernel) and (refusal := first_use.refusal(target)):
+        return refusal
     if not isinstance(backend, Kernel) or not target.partitioned:
         return None
     if target.split_axes:
@@ -108,9 +124,21 @@ def _refusal(name: str, op: Op, x: jax.ShapeDtypeStruct, target: Target) -> str 
     return None
 
 
-def _drawback(backend: Backend, op: Op, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
+def _objection(
+    name: str, op: Op, x: jax.ShapeDtypeStruct, target: Target, preferred: bool
+) -> str | None:
+    """Why a back end that can run the call should not. A preference outweighs only a drawback."""
+    backend = op.backends()[name]
     if not isinstance(backend, Kernel):
         return None
+    if not preferred and (drawback := _drawback(backend, op, x, target)):
+        return drawback
+    if isinstance(backend, CheckedKernel):  # last, since it takes seconds
+        return first_use.failure(backend, op, x, target)
+    return None
+
+
+def _drawback(backend: Kernel, op: Op, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     if target.exporting:
         return "an exported program must load without lrnjax"
     if target.partitioned and -x.ndim in op.axes and not target.mapped:
@@ -121,7 +149,7 @@ def _drawback(backend: Backend, op: Op, x: jax.ShapeDtypeStruct, target: Target)
 @functools.cache
 def _warn_once(name: str, reason: str) -> None:
     logging.getLogger("lrnjax").warning(
-        "lrnjax runs xla, which is several times slower than its %s kernel, as %s. "
+        "lrnjax runs xla in place of its %s kernel, as %s. "
         'To silence this, pass implementation="xla" or set LRNJAX_IMPLEMENTATION=xla.',
         name,
         reason,

@@ -123,5 +123,16 @@ class BatchKernel(Kernel, Protocol):
     SPLITS_BATCH: Literal[True]
 
 
+@runtime_checkable
+class CheckedKernel(Kernel, Protocol):
+    """A kernel that is compiled for one kind of GPU, and checked there before its first use."""
+
+    def probe(self, op: Any, x: jax.ShapeDtypeStruct) -> tuple[Op, jax.ShapeDtypeStruct]:
+        """A small call that runs the same kernel as this one, with types for its parameters.
+
+        Each distinct probe is checked once. It must show a wrong window on values of about 1.
+        """
+
+
 class Missing(str):
-    """A refusal that is a fault of the installation, so that falling back deserves a warning."""
+    """A reason that is a fault of the installation, so that falling back deserves a warning."""
