@@ -26,16 +26,31 @@ def needs_native():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(choice.reason)
 
 
-@pytest.fixture(params=["conv", "xla", "native", "pallas"])
-def implementation(request):
-    """Each implementation that runs on the default device."""
-    name = request.param
-    if name == "native":
-        if jax.default_backend() != "cpu":
-            pytest.skip("native runs on a CPU")
-        request.getfixturevalue("needs_native")
+def _runs_on_the_default_device(name):
     if name == "pallas":
-        gpu = getattr(jax.devices()[0], "compute_capability", "0")
-        if not str(gpu).startswith(("9.", "10.", "12.")) or jax.__version_info__ < (0, 11, 2):
-            pytest.skip("pallas needs a Hopper or Blackwell GPU, and jax 0.11.2")
-    return name
+        major = str(getattr(jax.devices()[0], "compute_capability", "")).partition(".")[0]
+        return major.isdigit() and int(major) >= 8 and jax.__version_info__ >= (0, 12)
+    return name != "native" or jax.default_backend() == "cpu"
+
+
+@pytest.fixture
+def on_the_default_device():
+    """Marks a test that runs its `implementation`, unlike one that only lowers or names it."""
+
+
+@pytest.fixture(params=["conv", "xla", "native", "pallas"])
+def implementation(request, on_the_default_device):
+    """Each implementation that runs on the default device."""
+    if request.param == "native":
+        request.getfixturevalue("needs_native")
+    return request.param
+
+
+def pytest_collection_modifyitems(items):
+    """Leaves out the kernels for other kinds of machine."""
+    items[:] = [
+        item
+        for item in items
+        if "on_the_default_device" not in getattr(item, "fixturenames", ())
+        or _runs_on_the_default_device(item.callspec.params["implementation"])
+    ]

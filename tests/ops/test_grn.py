@@ -1,6 +1,7 @@
 """`global_response_norm`."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +63,7 @@ def check(implementation, *arrays, **kwargs):
         (SHAPE, {"axis": 1, "epsilon": 2}),
         (SHAPE, {"spatial_axes": 2}),
         ((5, 3, 4), {"spatial_axes": (1, 0)}),
-        ((3, 7), {}),
+        ((3, 7), {"spatial_axes": ()}),
     ],
 )
 def test_values_and_every_gradient(backend, shape, kwargs):
@@ -90,7 +91,7 @@ def test_axes_that_the_kernel_lacks(needs_native):
     ],
 )
 def test_the_default_leaves_short_runs_to_xla(needs_native, shape, axis, kernel):
-    f = jax.jit(functools.partial(lrnjax.global_response_norm, axis=axis))
+    f = jax.jit(functools.partial(lrnjax.global_response_norm, axis=axis, spatial_axes=-axis))
     lowered = f.trace(*arguments(shape, axis)[:3]).lower(lowering_platforms=("cpu",))
     assert ("grn_forward" in lowered.as_text()) == kernel
 
@@ -249,3 +250,18 @@ def test_a_checkpoints_shapes_and_scalars():
     x, gamma, _, _ = arguments()
     y = lrnjax.global_response_norm(x, gamma.reshape(1, 1, 1, 4), 0.5)
     oracle.assert_close(y, oracle.grn(x, gamma, [0.5]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "advice"),
+    [
+        ((5, 3, 4), -1, "(0, 1) for one image, such as vmap gives, or spatial_axes=(1,) for a"),
+        ((5, 4, 3), 1, "(0, 2) for one image, such as vmap gives, or spatial_axes=(2,) for a"),
+        ((4, 5, 3), 0, "(1, 2) for one image, such as vmap gives."),
+        ((5, 4), 1, "(0,) for one sequence, such as vmap gives, or spatial_axes=() for a"),
+        ((4,), 0, "() for one vector"),
+    ],
+)
+def test_spatial_axes_are_required_below_rank_4(shape, axis, advice):
+    with pytest.raises(ValueError, match=re.escape(f"{shape}. Pass spatial_axes={advice}")):
+        lrnjax.global_response_norm(np.ones(shape), 1.0, 0.0, axis=axis)

@@ -216,8 +216,15 @@ def test_an_int_serves_every_axis():
         oracle.assert_close(lrn_pool(x, strides=3, padding=padding), expected)
 
 
+@pytest.mark.parametrize(("given", "meant"), [((3,), (3,)), (3, (3, 3)), ((2, 3, 2), (2, 3, 2))])
+def test_strides_default_to_2_on_each_axis_and_an_int_is_a_square(given, meant):
+    x = oracle.random((5, 6, 7, 8))
+    expected = oracle.lrn_pool(x, window_shape=meant, strides=(2,) * len(meant))
+    oracle.assert_close(lrn_pool(x, window_shape=given), expected)
+
+
 def test_it_takes_a_convention():
-    x, settings = oracle.random((2, 9, 7, 7)), conventions.caffe(5, alpha=2.0)
+    x, settings = oracle.random((2, 9, 7, 7)), conventions.caffe(5, alpha=2.0, axis=1)
     oracle.assert_close(lrn_pool(x, **settings), oracle.lrn_pool(x, 5, alpha=2.0, axis=1))
 
 
@@ -237,10 +244,10 @@ def test_xla_has_no_scatter_and_stays_small(platform, window, stride):
     [
         ({"window_shape": (8, 3)}, ValueError, "window_shape must fit in the padded input, got a"),
         ({"window_shape": (9, 3), "ceil_mode": True}, ValueError, "less than the stride of 2, got"),
-        ({"window_shape": 3}, ValueError, "window_shape must have one length for each of 1 to 3"),
+        ({"window_shape": 2.5}, TypeError, "window_shape must be an integer, got 2.5"),
         ({"window_shape": (2,) * 4}, ValueError, "1 to 3 pooled axes, such as (3, 3), got (2, 2,"),
         ({"window_shape": (0, 3)}, ValueError, "window_shape must be at least 1, got 0"),
-        ({"window_shape": (3,)}, ValueError, "strides must have one entry for each of window_sh"),
+        ({"strides": (2,)}, ValueError, "strides must have one entry for each of window_sh"),
         ({"strides": (2, 0)}, ValueError, "strides must be at least 1, got 0"),
         ({"strides": (2, 1.5)}, TypeError, "strides must be an integer, got 1.5"),
         ({"padding": "full"}, ValueError, "padding must be one of 'VALID', 'SAME'"),

@@ -31,14 +31,10 @@ def global_response_norm(
     and gradients are finite when a channel is all zero. This is ConvNeXt V2's layer (Woo et al.,
     2023); for MyCaffe's, see `l2_normalize`.
 
-    Warning:
-        The first axis is taken for the batch. An unbatched (H, W, C) image, such as `vmap` gives,
-        needs `spatial_axes=(0, 1)`. Without it each row is normalized alone, with no error.
-
     >>> import jax.numpy as jnp, lrnjax
-    >>> x = jnp.array([[[1.0, 3.0]]])
+    >>> x = jnp.array([[[[1.0, 3.0]]]])
     >>> lrnjax.global_response_norm(x, jnp.ones(2), jnp.zeros(2), epsilon=0)
-    Array([[[1.5, 7.5]]], dtype=float32)
+    Array([[[[1.5, 7.5]]]], dtype=float32)
 
     Args:
         x: An array, taken as in `local_response_norm`. The result has its dtype.
@@ -47,6 +43,8 @@ def global_response_norm(
         beta: One offset for each channel, shaped as `gamma` may be.
         axis: The channel axis.
         spatial_axes: The axes that `G` is over. The default is all but the first and `axis`.
+            Below rank 4 it is required: `(0, 1)` for one (H, W, C) image, such as `vmap` gives,
+            and `1` for a batch of sequences, (N, L, C).
         epsilon: At least 0.
         mask: A boolean array that broadcasts against `x`. Positions where it is false are left
             out of `G`, but still get their `y`. A NaN or infinity there reaches no other position,
@@ -70,8 +68,9 @@ def make_grn_op(
     """Checks the arguments, and describes the call. `x` may be a `jax.ShapeDtypeStruct`."""
     (channel,) = checks.axes("axis", checks.integer("axis", axis), x.ndim)
     if spatial_axes is None:
-        spatial = tuple(a for a in range(1 - x.ndim, 0) if a != channel)
-    elif channel in (spatial := checks.axes("spatial_axes", spatial_axes, x.ndim)):
+        spatial_axes = _default_spatial_axes(x.shape, channel % x.ndim)
+    spatial = checks.axes("spatial_axes", spatial_axes, x.ndim, allow_empty=True)
+    if channel in spatial:
         raise ValueError(f"spatial_axes must not include axis={axis}, got {spatial_axes}")
     return GRN(
         channel,
@@ -80,6 +79,22 @@ def make_grn_op(
         _per_channel("gamma", gamma, x, channel),
         _per_channel("beta", beta, x, channel),
         None if mask is None else _mask(mask, x),
+    )
+
+
+def _default_spatial_axes(shape: tuple[int, ...], channel: int) -> tuple[int, ...]:
+    """Below rank 4, the first axis is as likely to be a spatial one as the batch."""
+    unbatched = tuple(axis for axis in range(len(shape)) if axis != channel)
+    batched = tuple(axis for axis in unbatched if axis != 0)
+    if len(shape) >= 4:
+        return batched
+    single = ("one vector", "one sequence", "one image")[len(unbatched)]
+    advice = f"spatial_axes={unbatched} for {single}, such as vmap gives"
+    if batched != unbatched:
+        examples = ("vectors", "sequences")[len(batched)]
+        advice += f", or spatial_axes={batched} for a batch of {examples}"
+    raise ValueError(
+        f"spatial_axes is required below rank 4, got None for x of shape {shape}. Pass {advice}."
     )
 
 

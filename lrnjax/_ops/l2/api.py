@@ -60,7 +60,7 @@ def l2_normalize(
         epsilon: The least divisor, at least 0.
         return_norm: Also return `‖x‖₂`, not clamped, at least float32 and differentiable. The
             axes in `axis` are kept with length 1.
-        implementation: As in `local_response_norm`.
+        implementation: As in `local_response_norm`: "native", "pallas", "xla" or "plain".
 
     Returns:
         `y`, or `(y, norm)`.

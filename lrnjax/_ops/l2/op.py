@@ -31,5 +31,4 @@ class L2(Op):
     def backends(self) -> dict[str, Backend]:
         from lrnjax._ops.l2 import native, pallas, xla
 
-        # With no window there is nothing to convolve, so "conv" is another name for "xla".
-        return {"native": native, "pallas": pallas, "xla": xla, "conv": xla}
+        return {"native": native, "pallas": pallas, "xla": xla}

@@ -26,8 +26,8 @@ def local_response_norm_pool(
     *,
     bias: ArrayLike | None = None,
     relu: bool = False,
-    window_shape: Sequence[int] = (3, 3),
-    strides: Ints | None = (2, 2),
+    window_shape: Ints = (3, 3),
+    strides: Ints | None = 2,
     padding: Padding = "VALID",
     ceil_mode: bool = False,
     pool_first: bool = False,
@@ -58,7 +58,8 @@ def local_response_norm_pool(
             bias: what TensorFlow and ONNX call LRN's `bias` is `k`.
         relu: Whether a ReLU follows the bias.
         window_shape: The pooling window, with one length for each of 1 to 3 pooled axes. These
-            are the axes before `axis` if it is last, and otherwise those after it.
+            are the axes before `axis` if it is last, and otherwise those after it. An int is a
+            square, over two axes.
         strides: One for each pooled axis, or one for all. The default is 2, where Flax's is 1.
             None means 1.
         padding: `"VALID"`, `"SAME"`, or a `(low, high)` pair for each pooled axis, as in Flax's
@@ -124,12 +125,13 @@ def check_pooling(
     window_shape: Any, strides: Any, padding: Any
 ) -> tuple[list[int], list[int], str | list[tuple[int, int]]]:
     """The three, with an entry for each pooled axis. A named padding stays a name."""
-    if not checks.is_sequence(window_shape) or not 1 <= len(window_shape) <= 3:
+    lengths = window_shape if checks.is_sequence(window_shape) else [window_shape] * 2
+    if not 1 <= len(lengths) <= 3:
         raise ValueError(
             "window_shape must have one length for each of 1 to 3 pooled axes, such as (3, 3), "
             f"got {window_shape!r}"
         )
-    sizes = [checks.integer("window_shape", n, minimum=1) for n in window_shape]
+    sizes = [checks.integer("window_shape", n, minimum=1) for n in lengths]
     if math.prod(sizes) >= 2**31:
         raise ValueError(f"window_shape must hold fewer than 2**31 elements, got {window_shape}")
 
