@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
-from jax.nn.initializers import Initializer
 
 from lrnjax._ops.lrn.api import local_response_norm
 from lrnjax._ops.pool.api import local_response_norm_pool
@@ -41,6 +42,18 @@ def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
     return x + lax.broadcast_to_rank(bias, x.ndim)
 
 
+def initial_weights(
+    shape: tuple[int, ...], std: float | None, bias: float, rngs: nnx.Rngs
+) -> tuple[nnx.Param[jax.Array], nnx.Param[jax.Array]]:
+    """A uniform random kernel, and a constant bias. With no `std` it is Caffe's "xavier"."""
+    limit = math.sqrt(3) * (std or math.prod(shape[:-1]) ** -0.5)
+    size = math.prod(shape)
+    # Each new shape would compile the generator again, for half a second, and GoogLeNet has 50.
+    values = jax.random.uniform(rngs.params(), (max(size, 2**20),), jnp.float32, -limit, limit)
+    kernel = lax.slice(values, (0,), (size,)).reshape(shape)
+    return nnx.Param(kernel), nnx.Param(jax.device_put(np.full(shape[-1], bias, np.float32)))
+
+
 class Block(nnx.Module):
     names: tuple[str, ...]  # Caffe's, in the order of its layers
 
@@ -65,7 +78,7 @@ class Conv(Block):
         stride: int = 1,
         padding: int | None = None,
         groups: int = 1,
-        init: Initializer,
+        std: float | None = None,
         bias: float = 0.0,
         rngs: nnx.Rngs,
     ):
@@ -73,18 +86,20 @@ class Conv(Block):
         self.stride, self.groups = stride, groups
         self.padding = size // 2 if padding is None else padding
         shape = (size, size, inputs // groups, outputs)
-        self.kernel = nnx.Param(init(rngs.params(), shape, jnp.float32))
-        self.bias = nnx.Param(jnp.full(outputs, bias, jnp.float32))
+        self.kernel, self.bias = initial_weights(shape, std, bias, rngs)
 
     def convolve(self, x: jax.Array) -> jax.Array:
-        return lax.conv_general_dilated(
-            x,
-            self.kernel[...],
+        convolve = functools.partial(
+            lax.conv_general_dilated,
             window_strides=(self.stride, self.stride),
             padding=[(self.padding, self.padding)] * 2,
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            feature_group_count=self.groups,
         )
+        if self.groups == 1:
+            return convolve(x, self.kernel[...])
+        # On a CPU, a convolution for each group is several times as fast as `feature_group_count`.
+        inputs, kernels = (jnp.split(a, self.groups, axis=-1) for a in (x, self.kernel[...]))
+        return jnp.concatenate(list(map(convolve, inputs, kernels)), axis=-1)
 
     def activate(self, x: jax.Array) -> jax.Array:
         return jax.nn.relu(add_bias(self.convolve(x), self.bias[...]))
@@ -132,14 +147,13 @@ class Dense(Block):
         *,
         dropout: float = 0.0,
         relu: bool = True,
-        init: Initializer,
+        std: float | None = None,
         bias: float = 0.0,
         rngs: nnx.Rngs,
     ):
         self.names, self.relu = (name,), relu
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
-        self.kernel = nnx.Param(init(rngs.params(), (inputs, outputs), jnp.float32))
-        self.bias = nnx.Param(jnp.full(outputs, bias, jnp.float32))
+        self.kernel, self.bias = initial_weights((inputs, outputs), std, bias, rngs)
 
     def __call__(self, x: jax.Array, wanted: Collection[str]) -> Outputs:
         # Caffe flattens a map with its channels first.

@@ -6,13 +6,11 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.nn.initializers import lecun_uniform
 
 from lrnjax.models._blocks import Block, Conv, ConvNormPool, Dense, MaxPool, Outputs
 from lrnjax.models._net import Net
 
-XAVIER = lecun_uniform()  # Caffe's "xavier" counts only the inputs
-BIAS = 0.2
+BIAS = 0.2  # each convolution starts with it
 
 
 class GoogLeNet(Net):
@@ -36,10 +34,10 @@ class GoogLeNet(Net):
 
     @staticmethod
     def _table(num_classes: int, rngs: nnx.Rngs) -> dict[str, Block]:
-        conv = partial(Conv, init=XAVIER, bias=BIAS, rngs=rngs)
-        fused = partial(ConvNormPool, init=XAVIER, bias=BIAS, rngs=rngs)
+        conv = partial(Conv, bias=BIAS, rngs=rngs)
+        fused = partial(ConvNormPool, bias=BIAS, rngs=rngs)
         inception = partial(Inception, rngs=rngs)
-        classifier = partial(Classifier, init=XAVIER, relu=False, rngs=rngs)
+        classifier = partial(Classifier, relu=False, rngs=rngs)
         conv1 = ("conv1/7x7_s2", "pool1/3x3_s2", "pool1/norm1")
         conv2 = ("conv2/3x3", "conv2/norm2", "pool2/3x3_s2")
         return {
@@ -70,7 +68,7 @@ class Inception(Block):
         conv1, reduce3, conv3, reduce5, conv5, project = widths
         layers = ("1x1", "3x3_reduce", "3x3", "5x5_reduce", "5x5", "pool", "pool_proj", "output")
         self.names = tuple(f"{name}/{layer}" for layer in layers)
-        conv = partial(Conv, init=XAVIER, bias=BIAS, rngs=rngs)
+        conv = partial(Conv, bias=BIAS, rngs=rngs)
         self.conv1 = conv(f"{name}/1x1", inputs, conv1, 1)
         self.reduce3 = conv(f"{name}/3x3_reduce", inputs, reduce3, 1)
         self.conv3 = conv(f"{name}/3x3", reduce3, conv3, 3)
