@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any, Generic, Literal, overload
 
 import flax.linen as nn
@@ -66,7 +65,7 @@ class LocalResponseNorm(nn.Module, Generic[Flag]):
     param_dtype: DTypeLike = jnp.float32
 
     def __post_init__(self) -> None:
-        vars(self).update(settings.local_response_norm(self))
+        vars(self).update(settings.for_lrn(self))
         super().__post_init__()
 
     @overload
@@ -80,11 +79,11 @@ class LocalResponseNorm(nn.Module, Generic[Flag]):
     @nn.compact
     def __call__(self, x: ArrayLike) -> jax.Array | tuple[jax.Array, jax.Array]:
         """`y`, or `(y, scale)` with `return_scale`."""
-        return calls.local_response_norm(self, x, _logarithms(self))
+        return calls.lrn(self, x, _logarithms(self))
 
     def constants(self) -> dict[str, Any]:
         """The current `alpha`, `beta` and `k`: `layer.apply(variables, method="constants")`."""
-        return stored.constants(self, stored.LRN_CONSTANTS, self.variables.get("params", {}))
+        return stored.current(self, stored.LRN_CONSTANTS, self.variables.get("params", {}))
 
 
 class LocalResponseNormPool(nn.Module):
@@ -111,8 +110,8 @@ class LocalResponseNormPool(nn.Module):
     size: int = 5
     _: dataclasses.KW_ONLY
     relu: bool = False
-    window_shape: Sequence[int] = (3, 3)
-    strides: Ints | None = (2, 2)
+    window_shape: Ints = (3, 3)
+    strides: Ints | None = 2
     padding: PoolPadding = "VALID"
     ceil_mode: bool = False
     pool_first: bool = False
@@ -130,7 +129,7 @@ class LocalResponseNormPool(nn.Module):
     param_dtype: DTypeLike = jnp.float32
 
     def __post_init__(self) -> None:
-        vars(self).update(settings.local_response_norm_pool(self))
+        vars(self).update(settings.for_pool(self))
         settings.check_initializers(bias_init=self.bias_init)
         super().__post_init__()
 
@@ -140,11 +139,11 @@ class LocalResponseNormPool(nn.Module):
         if self.use_bias:
             shape = (calls.channels(x, "axis", self.axis),)
             variables["bias"] = self.param("bias", self.bias_init, shape, self.param_dtype)
-        return calls.local_response_norm_pool(self, x, variables | _logarithms(self))
+        return calls.pool(self, x, variables | _logarithms(self))
 
     def constants(self) -> dict[str, Any]:
         """The current `alpha`, `beta` and `k`: `layer.apply(variables, method="constants")`."""
-        return stored.constants(self, stored.LRN_CONSTANTS, self.variables.get("params", {}))
+        return stored.current(self, stored.LRN_CONSTANTS, self.variables.get("params", {}))
 
 
 class L2Normalize(nn.Module, Generic[Flag]):
@@ -181,7 +180,7 @@ class L2Normalize(nn.Module, Generic[Flag]):
     param_dtype: DTypeLike = jnp.float32
 
     def __post_init__(self) -> None:
-        vars(self).update(settings.l2_normalize(self))
+        vars(self).update(settings.for_l2(self))
         settings.check_initializers(scale_init=self.scale_init)
         super().__post_init__()
 
@@ -194,11 +193,11 @@ class L2Normalize(nn.Module, Generic[Flag]):
     @nn.compact
     def __call__(self, x: ArrayLike) -> jax.Array | tuple[jax.Array, jax.Array]:
         """`y`, or `(y, norm)` with `return_norm`."""
-        scale = None
+        variables = {}
         if self.use_scale:
             shape = calls.scale_shape(self, x)
-            scale = self.param("scale", self.scale_init, shape, self.param_dtype)
-        return calls.l2_normalize(self, x, scale)
+            variables["scale"] = self.param("scale", self.scale_init, shape, self.param_dtype)
+        return calls.l2(self, x, variables)
 
 
 class DivisiveNorm(nn.Module):
@@ -230,24 +229,24 @@ class DivisiveNorm(nn.Module):
     param_dtype: DTypeLike = jnp.float32
 
     def __post_init__(self) -> None:
-        vars(self).update(settings.divisive_norm(self))
+        vars(self).update(settings.for_divisive(self))
         super().__post_init__()
 
     @nn.compact
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return calls.divisive_norm(self, x, _logarithms(self))
+        return calls.divisive(self, x, _logarithms(self))
 
     def constants(self) -> dict[str, Any]:
         """The current `weights`, `beta` and `k`: `layer.apply(variables, method="constants")`."""
-        return stored.constants(self, stored.DIVISIVE_CONSTANTS, self.variables.get("params", {}))
+        return stored.current(self, stored.DIVISIVE_CONSTANTS, self.variables.get("params", {}))
 
 
 class GlobalResponseNorm(nn.Module):
     """`y = gamma · x · G / (mean over channels of G + epsilon) + beta + x`, from ConvNeXt V2.
 
-    `G` is the L2 norm over `spatial_axes`, which an unbatched image must give: by default the
-    first axis is the batch. The variables `gamma` and `beta` have one entry for each channel, and
-    load from shape `(1, 1, 1, C)` too. They start at zero, so a new layer is the identity.
+    `G` is the L2 norm over `spatial_axes`, which an input below rank 4 must give. The variables
+    `gamma` and `beta` have one entry for each channel, and load from shape `(1, 1, 1, C)` too. They
+    start at zero, so a new layer is the identity.
 
     >>> import jax, jax.numpy as jnp
     >>> x = jnp.ones((1, 4, 4, 3))
@@ -273,7 +272,7 @@ class GlobalResponseNorm(nn.Module):
     param_dtype: DTypeLike = jnp.float32
 
     def __post_init__(self) -> None:
-        vars(self).update(settings.global_response_norm(self))
+        vars(self).update(settings.for_grn(self))
         settings.check_initializers(gamma_init=self.gamma_init, beta_init=self.beta_init)
         super().__post_init__()
 
@@ -288,8 +287,11 @@ class GlobalResponseNorm(nn.Module):
             shape = loaded if loaded and math.prod(loaded) == channels else (channels,)
             return self.param(name, initializer, shape, self.param_dtype)
 
-        gamma, beta = param("gamma", self.gamma_init), param("beta", self.beta_init)
-        return calls.global_response_norm(self, x, gamma, beta, mask)
+        variables = {
+            "gamma": param("gamma", self.gamma_init),
+            "beta": param("beta", self.beta_init),
+        }
+        return calls.grn(self, x, variables, mask)
 
 
 class GeneralizedDivisiveNorm(nn.Module):
@@ -328,7 +330,7 @@ class GeneralizedDivisiveNorm(nn.Module):
     param_dtype: DTypeLike = jnp.float32
 
     def __post_init__(self) -> None:
-        vars(self).update(settings.generalized_divisive_norm(self))
+        vars(self).update(settings.for_gdn(self))
         super().__post_init__()
 
     @nn.compact
@@ -339,7 +341,7 @@ class GeneralizedDivisiveNorm(nn.Module):
             return self.param(name, lambda key: stored.gdn_variables(self, channels)[name])
 
         variables = {"gamma": param("gamma"), "beta": param("beta")}
-        return calls.generalized_divisive_norm(self, x, variables)
+        return calls.gdn(self, x, variables)
 
     def constants(self) -> dict[str, jax.Array]:
         """The formula's `gamma` and `beta`: `layer.apply(variables, method="constants")`."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 import jax
@@ -41,12 +40,16 @@ class LocalResponseNorm(Layer, Generic[Flag]):
     [0.03 0.04]
     >>> sorted(nnx.state(layer))
     ['log_alpha', 'log_k']
+    >>> layer.log_k[...] = jnp.log(2.0)
+    >>> print(f"{layer.k:.3f}")
+    2.000
 
     Args:
         size, alpha, beta, k, axis, reduction, before, cache_scale, return_scale, implementation:
             As in `lrnjax.local_response_norm`.
         learnable: Which of "alpha", "beta" and "k" to learn. Each starts at its given value,
             which must be positive, and is stored as a logarithm, in `log_alpha` and so on.
+            The attribute `alpha` then reads the current value, and cannot be assigned.
         dtype: The result's type, by default the input's. Sums are at least float32.
         param_dtype: The variables' type.
         rngs: Accepted as by Flax's own layers, and unused.
@@ -74,7 +77,7 @@ class LocalResponseNorm(Layer, Generic[Flag]):
         log_k: nnx.Param[jax.Array] = dataclasses.field(init=False)
 
     def __post_init__(self, rngs: nnx.Rngs | None) -> None:
-        self._set(settings.local_response_norm(self), stored.LRN_CONSTANTS)
+        self._set(settings.for_lrn(self), stored.LRN_CONSTANTS)
 
     @overload
     def __call__(self: LocalResponseNorm[Literal[False]], x: ArrayLike) -> jax.Array: ...
@@ -86,11 +89,11 @@ class LocalResponseNorm(Layer, Generic[Flag]):
     def __call__(self, x: ArrayLike) -> jax.Array | tuple[jax.Array, jax.Array]: ...
     def __call__(self, x: ArrayLike) -> jax.Array | tuple[jax.Array, jax.Array]:
         """`y`, or `(y, scale)` with `return_scale`."""
-        return calls.local_response_norm(self, x, self._values())
+        return calls.lrn(self, x, self._values())
 
     def constants(self) -> dict[str, Any]:
-        """The current `alpha`, `beta` and `k`. The attributes keep the starting values."""
-        return stored.constants(self, stored.LRN_CONSTANTS, self._values())
+        """The current `alpha`, `beta` and `k`."""
+        return stored.current(self, stored.LRN_CONSTANTS, self._values())
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -119,8 +122,8 @@ class LocalResponseNormPool(Layer):
     size: int = 5
     _: dataclasses.KW_ONLY
     relu: bool = False
-    window_shape: Sequence[int] = (3, 3)
-    strides: Ints | None = (2, 2)
+    window_shape: Ints = (3, 3)
+    strides: Ints | None = 2
     padding: PoolPadding = "VALID"
     ceil_mode: bool = False
     pool_first: bool = False
@@ -146,18 +149,18 @@ class LocalResponseNormPool(Layer):
         log_k: nnx.Param[jax.Array] = dataclasses.field(init=False)
 
     def __post_init__(self, bias_init: Initializer, rngs: nnx.Rngs | None) -> None:
-        self._set(settings.local_response_norm_pool(self), stored.LRN_CONSTANTS)
+        self._set(settings.for_pool(self), stored.LRN_CONSTANTS)
         settings.check_initializers(bias_init=bias_init)
         self.num_features = check_num_features(self.num_features, use_bias=self.use_bias)
         if self.use_bias:
             self.bias = self._initialize("bias_init", bias_init, (self.num_features,), rngs)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return calls.local_response_norm_pool(self, x, self._values())
+        return calls.pool(self, x, self._values())
 
     def constants(self) -> dict[str, Any]:
-        """The current `alpha`, `beta` and `k`. The attributes keep the starting values."""
-        return stored.constants(self, stored.LRN_CONSTANTS, self._values())
+        """The current `alpha`, `beta` and `k`."""
+        return stored.current(self, stored.LRN_CONSTANTS, self._values())
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -202,7 +205,7 @@ class L2Normalize(Layer, Generic[Flag]):
         scale: nnx.Param[jax.Array] = dataclasses.field(init=False)
 
     def __post_init__(self, scale_init: Initializer, rngs: nnx.Rngs | None) -> None:
-        self._set(settings.l2_normalize(self))
+        self._set(settings.for_l2(self))
         settings.check_initializers(scale_init=scale_init)
         per_channel = self.use_scale and self.feature_axis != ()
         self.num_features = check_num_features(self.num_features, use_scale=per_channel)
@@ -218,7 +221,7 @@ class L2Normalize(Layer, Generic[Flag]):
     def __call__(self, x: ArrayLike) -> jax.Array | tuple[jax.Array, jax.Array]: ...
     def __call__(self, x: ArrayLike) -> jax.Array | tuple[jax.Array, jax.Array]:
         """`y`, or `(y, norm)` with `return_norm`."""
-        return calls.l2_normalize(self, x, self._values().get("scale") if self.use_scale else None)
+        return calls.l2(self, x, self._values())
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -258,23 +261,23 @@ class DivisiveNorm(Layer):
         log_k: nnx.Param[jax.Array] = dataclasses.field(init=False)
 
     def __post_init__(self, rngs: nnx.Rngs | None) -> None:
-        self._set(settings.divisive_norm(self), stored.DIVISIVE_CONSTANTS)
+        self._set(settings.for_divisive(self), stored.DIVISIVE_CONSTANTS)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return calls.divisive_norm(self, x, self._values())
+        return calls.divisive(self, x, self._values())
 
     def constants(self) -> dict[str, Any]:
-        """The current `weights`, `beta` and `k`. The attributes keep the starting values."""
-        return stored.constants(self, stored.DIVISIVE_CONSTANTS, self._values())
+        """The current `weights`, `beta` and `k`."""
+        return stored.current(self, stored.DIVISIVE_CONSTANTS, self._values())
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class GlobalResponseNorm(Layer):
     """`y = gamma · x · G / (mean over channels of G + epsilon) + beta + x`, from ConvNeXt V2.
 
-    `G` is the L2 norm over `spatial_axes`, which an unbatched image must give: by default the
-    first axis is the batch. The variables `gamma` and `beta` have one entry for each channel, and
-    load from shape `(1, 1, 1, C)` too. They start at zero, so a new layer is the identity.
+    `G` is the L2 norm over `spatial_axes`, which an input below rank 4 must give. The variables
+    `gamma` and `beta` have one entry for each channel, and load from shape `(1, 1, 1, C)` too. They
+    start at zero, so a new layer is the identity.
 
     >>> import jax.numpy as jnp
     >>> layer, x = GlobalResponseNorm(3), jnp.ones((1, 4, 4, 3))
@@ -305,7 +308,7 @@ class GlobalResponseNorm(Layer):
     def __post_init__(
         self, gamma_init: Initializer, beta_init: Initializer, rngs: nnx.Rngs | None
     ) -> None:
-        self._set(settings.global_response_norm(self))
+        self._set(settings.for_grn(self))
         settings.check_initializers(gamma_init=gamma_init, beta_init=beta_init)
         self.num_features = checks.integer("num_features", self.num_features, minimum=0)
         self.gamma = self._initialize("gamma_init", gamma_init, (self.num_features,), rngs)
@@ -313,9 +316,7 @@ class GlobalResponseNorm(Layer):
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         """Positions where the boolean `mask`, which broadcasts to `x`, is false stay out of `G`."""
-        return calls.global_response_norm(
-            self, x, self.gamma.get_value(), self.beta.get_value(), mask
-        )
+        return calls.grn(self, x, self._values(), mask)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -358,14 +359,14 @@ class GeneralizedDivisiveNorm(Layer):
     rngs: dataclasses.InitVar[nnx.Rngs | None] = None
 
     def __post_init__(self, rngs: nnx.Rngs | None) -> None:
-        self._set(settings.generalized_divisive_norm(self), ("alpha", "epsilon"))
+        self._set(settings.for_gdn(self), ("alpha", "epsilon"))
         self.num_features = checks.integer("num_features", self.num_features, minimum=0)
         start = stored.gdn_variables(self, self.num_features)
         self.gamma = nnx.Param(start["gamma"])
         self.beta = nnx.Param(start["beta"])
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return calls.generalized_divisive_norm(self, x, self._values())
+        return calls.gdn(self, x, self._values())
 
     def constants(self) -> dict[str, jax.Array]:
         """The formula's `gamma` and `beta`. The attributes hold their square roots."""

@@ -9,39 +9,51 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import lrnjax
 from lrnjax._core import checks
 from lrnjax._core.checks import ArrayLike
 from lrnjax._core.numerics import along_axis, statistic_dtype
-from lrnjax._layers import settings, stored
+from lrnjax._layers import stored
 from lrnjax._layers.stored import Variables
+from lrnjax._ops.gdn.api import generalized_divisive_norm
+from lrnjax._ops.grn.api import global_response_norm
+from lrnjax._ops.l2.api import l2_normalize
+from lrnjax._ops.lrn.api import local_response_norm
+from lrnjax._ops.lrn.divisive import divisive_norm
+from lrnjax._ops.pool.api import local_response_norm_pool
+
+# The settings that each layer passes on to its function.
+_IN_BOTH_LRNS = ("size", "alpha", "beta", "k", "axis", "reduction", "before", "implementation")
+LRN = (*_IN_BOTH_LRNS, "cache_scale", "return_scale")
+POOL = (*_IN_BOTH_LRNS, "relu", "window_shape", "strides", "padding", "ceil_mode", "pool_first")
+L2 = ("axis", "epsilon", "return_norm", "implementation")
+DIVISIVE = ("weights", "beta", "k", "axis", "padding", "implementation")
+GRN = ("axis", "spatial_axes", "epsilon", "implementation")
+GDN = ("inverse", "axis", "alpha", "epsilon", "padding")
 
 
-def local_response_norm(layer: Any, x: ArrayLike, variables: Variables) -> Any:
-    arguments = _arguments(layer, *settings.LRN, "cache_scale", "return_scale", "implementation")
-    arguments |= stored.constants(layer, stored.LRN_CONSTANTS, variables)
-    return _call(lrnjax.local_response_norm, x, layer.dtype, arguments)
+def lrn(layer: Any, x: ArrayLike, variables: Variables) -> Any:
+    return _call(local_response_norm, x, layer.dtype, stored.current(layer, LRN, variables))
 
 
-def local_response_norm_pool(layer: Any, x: ArrayLike, variables: Variables) -> jax.Array:
-    names = (*settings.LRN, *settings.POOLING, *settings.POOL_FLAGS, "implementation")
-    arguments = _arguments(layer, *names) | {"bias": variables.get("bias")}
-    arguments |= stored.constants(layer, stored.LRN_CONSTANTS, variables)
-    return _call(lrnjax.local_response_norm_pool, x, layer.dtype, arguments)
+def pool(layer: Any, x: ArrayLike, variables: Variables) -> jax.Array:
+    arguments = stored.current(layer, POOL, variables)
+    arguments["bias"] = variables["bias"] if layer.use_bias else None
+    return _call(local_response_norm_pool, x, layer.dtype, arguments)
 
 
-def l2_normalize(layer: Any, x: ArrayLike, scale: jax.Array | None) -> Any:
+def l2(layer: Any, x: ArrayLike, variables: Variables) -> Any:
     x = checks.array("x", x)
-    arguments = _arguments(layer, "axis", "epsilon", "implementation")
+    arguments = stored.current(layer, L2, variables)
     dtype = x.dtype if layer.dtype is None else layer.dtype
-    if scale is None and dtype == x.dtype:
-        return lrnjax.l2_normalize(x, return_norm=layer.return_norm, **arguments)
+    if not layer.use_scale and dtype == x.dtype:
+        return l2_normalize(x, **arguments)
 
-    y, norm = lrnjax.l2_normalize(_widened(x, dtype), return_norm=True, **arguments)
+    wide = x.astype(_compute_dtype(x, dtype))
+    y, norm = l2_normalize(wide, **arguments | {"return_norm": True})
     if layer.epsilon * float(jnp.finfo(x.dtype).max) < 1:
         y = _without_gradient_at_zero(y, norm)  # there it is 1 / epsilon, which would overflow
-    if scale is not None:
-        scale = checks.array("scale", scale, shape=scale_shape(layer, x), scalar=True)
+    if layer.use_scale:
+        scale = checks.array("scale", variables["scale"], shape=scale_shape(layer, x), scalar=True)
         if scale.ndim:
             scale = along_axis(scale, y, _channel_axis(x, *_scale_axis(layer)))
         y *= scale.astype(y.dtype)
@@ -54,28 +66,25 @@ def _without_gradient_at_zero(y: jax.Array, norm: jax.Array) -> jax.Array:
     return jnp.where(norm == 0, 0.0, y)
 
 
-def divisive_norm(layer: Any, x: ArrayLike, variables: Variables) -> jax.Array:
-    arguments = _arguments(layer, "axis", "padding", "implementation")
-    arguments |= stored.constants(layer, stored.DIVISIVE_CONSTANTS, variables)
+def divisive(layer: Any, x: ArrayLike, variables: Variables) -> jax.Array:
+    arguments = stored.current(layer, DIVISIVE, variables)
     if isinstance(weights := arguments["weights"], tuple):
+        dtype = _compute_dtype(checks.array("x", x), layer.dtype)
         # An explicit transfer, which `jax.transfer_guard("disallow")` permits.
-        with jax.ensure_compile_time_eval():
-            arguments["weights"] = jax.device_put(np.asarray(weights, float))
-    return _call(lrnjax.divisive_norm, x, layer.dtype, arguments)
+        with jax.ensure_compile_time_eval(), jax.enable_x64(dtype == np.float64):
+            arguments["weights"] = jax.device_put(np.asarray(weights, dtype))
+    return _call(divisive_norm, x, layer.dtype, arguments)
 
 
-def global_response_norm(
-    layer: Any, x: ArrayLike, gamma: jax.Array, beta: jax.Array, mask: ArrayLike | None
-) -> jax.Array:
-    arguments = _arguments(layer, "axis", "spatial_axes", "epsilon", "implementation")
-    arguments |= {"gamma": gamma, "beta": beta, "mask": mask}
-    return _call(lrnjax.global_response_norm, x, layer.dtype, arguments)
+def grn(layer: Any, x: ArrayLike, variables: Variables, mask: ArrayLike | None) -> jax.Array:
+    arguments = stored.current(layer, GRN, variables)
+    arguments |= {"gamma": variables["gamma"], "beta": variables["beta"], "mask": mask}
+    return _call(global_response_norm, x, layer.dtype, arguments)
 
 
-def generalized_divisive_norm(layer: Any, x: ArrayLike, variables: Variables) -> jax.Array:
-    arguments = _arguments(layer, "inverse", "axis", "alpha", "epsilon", "padding")
-    arguments |= stored.gdn_constants(layer, variables)
-    return _call(lrnjax.generalized_divisive_norm, x, layer.dtype, arguments)
+def gdn(layer: Any, x: ArrayLike, variables: Variables) -> jax.Array:
+    arguments = stored.current(layer, GDN, variables) | stored.gdn_constants(layer, variables)
+    return _call(generalized_divisive_norm, x, layer.dtype, arguments)
 
 
 def channels(x: ArrayLike, name: str, axis: int) -> int:
@@ -99,20 +108,18 @@ def _channel_axis(x: jax.Array, name: str, axis: int) -> int:
     return checks.axes(name, axis, x.ndim)[0]
 
 
-def _arguments(layer: Any, *names: str) -> dict[str, Any]:
-    return {name: getattr(layer, name) for name in names}
-
-
 def _call(function: Callable[..., Any], x: ArrayLike, dtype: Any, arguments: dict[str, Any]) -> Any:
     """Rounds `y` to `dtype` only at the end. A statistic that comes with it keeps its type."""
     x = checks.array("x", x)
     if dtype is None or dtype == x.dtype:
         return function(x, **arguments)
-    result = function(_widened(x, dtype), **arguments)
+    result = function(x.astype(_compute_dtype(x, dtype)), **arguments)
     if isinstance(result, tuple):
         return result[0].astype(dtype), result[1]
     return result.astype(dtype)
 
 
-def _widened(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    return x.astype(np.promote_types(statistic_dtype(x.dtype), statistic_dtype(dtype)))
+def _compute_dtype(x: jax.Array, dtype: np.dtype | None) -> np.dtype:
+    """At least float32, and wide enough for both the input and the result."""
+    own = statistic_dtype(x.dtype)
+    return own if dtype is None else np.promote_types(own, statistic_dtype(dtype))

@@ -1,98 +1,92 @@
-"""Checks a layer's settings when it is built, as far as that needs no input.
+"""Checks a layer's settings when it is built.
 
-Each function returns the settings in a form that hashes and compares by value.
+The settings that a layer passes on are checked by its function, in a call on an abstract input.
+Each function here returns all the settings, in a form that hashes and compares by value.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import Any, TypeAlias, get_args
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from lrnjax._core import checks
-from lrnjax._core.op import Implementation
-from lrnjax._core.padding import Padding
-from lrnjax._layers import stored
-from lrnjax._ops.gdn.api import check_exponent
-from lrnjax._ops.lrn.api import make_lrn_op
-from lrnjax._ops.pool.api import check_pooling
+from lrnjax._layers import calls, stored
+from lrnjax._ops.gdn.api import generalized_divisive_norm
+from lrnjax._ops.grn.api import global_response_norm
+from lrnjax._ops.l2.api import l2_normalize
+from lrnjax._ops.lrn.api import local_response_norm
+from lrnjax._ops.lrn.divisive import divisive_norm
+from lrnjax._ops.pool.api import local_response_norm_pool
 
-Settings: TypeAlias = dict[str, Any]
+# The abstract inputs suit any valid settings. They have so many axes that no positive axis of a
+# real input meets a negative one, and a symbolic length holds any pooling window.
+_RANK = 16
+_INPUT = jax.ShapeDtypeStruct((1,) * _RANK, np.float64)
+_INPUT_TO_POOL = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n") * _RANK, np.float64)
 
-LRN = ("size", "alpha", "beta", "k", "axis", "reduction", "before")
-POOLING = ("window_shape", "strides", "padding")
-POOL_FLAGS = ("relu", "ceil_mode", "pool_first")
-
-_LARGEST_RANK = 64
-
-
-def local_response_norm(layer: Any) -> Settings:
-    s = _read(layer, *LRN, "implementation", flags=("cache_scale", "return_scale"))
-    s["learnable"] = _learnable(layer.learnable, stored.LRN_CONSTANTS, s)
-    _check_lrn(s)
-    return s
+# The abstract calls that have passed. Linen builds its layers anew in every `apply`.
+_accepted: set[str] = set()
 
 
-def local_response_norm_pool(layer: Any) -> Settings:
-    s = _read(layer, *LRN, *POOLING, "implementation", flags=(*POOL_FLAGS, "use_bias"))
-    checks.integer("axis", s["axis"])
-    s["learnable"] = _learnable(layer.learnable, stored.LRN_CONSTANTS, s)
-    _check_lrn(s)
-    check_pooling(*(s[name] for name in POOLING))
-    return s
+def for_lrn(layer: Any) -> dict[str, Any]:
+    passed_on = _read(layer, *calls.LRN)
+    _try(local_response_norm, x=_INPUT, **passed_on)
+    return passed_on | _learnable(layer, stored.LRN_CONSTANTS, passed_on) | _dtypes(layer)
 
 
-def l2_normalize(layer: Any) -> Settings:
-    names = ("axis", "epsilon", "feature_axis", "implementation")
-    s = _read(layer, *names, flags=("return_norm", "use_scale"))
-    axes = _axes("axis", s["axis"], allow_empty=True)
-    checks.number("epsilon", s["epsilon"], minimum=0)
-    if checks.is_traced(s["feature_axis"]) or s["feature_axis"] not in (None, ()):
-        checks.integer("feature_axis", s["feature_axis"])
-    if s["feature_axis"] is None and s["use_scale"] and len(axes) != 1:
-        raise ValueError(
-            f"feature_axis must say where the channels are, for a scale with axis={s['axis']}, "
-            "or be () for one scale in all, got None"
-        )
-    return s
+def for_pool(layer: Any) -> dict[str, Any]:
+    passed_on = _read(layer, *calls.POOL)
+    _try(local_response_norm_pool, x=_INPUT_TO_POOL, **passed_on)
+    own = {"use_bias": checks.flag("use_bias", _frozen(layer.use_bias))}
+    return passed_on | own | _learnable(layer, stored.LRN_CONSTANTS, passed_on) | _dtypes(layer)
 
 
-def divisive_norm(layer: Any) -> Settings:
-    s = _read(layer, "weights", "beta", "k", "axis", "padding", "implementation")
-    _check_weights(s["weights"], s["axis"])
-    s["learnable"] = _learnable(layer.learnable, stored.DIVISIVE_CONSTANTS, s)
-    checks.constant("beta", s["beta"], np.dtype(_float_for(s)))
-    checks.constant("k", s["k"], np.dtype(_float_for(s)), minimum=0)
-    checks.one_of("padding", s["padding"], get_args(Padding))
-    return s
+def for_l2(layer: Any) -> dict[str, Any]:
+    passed_on = _read(layer, *calls.L2)
+    _try(l2_normalize, x=_INPUT, **passed_on)
+    own = _read(layer, "use_scale", "feature_axis")
+    use_scale, feature_axis = checks.flag("use_scale", own["use_scale"]), own["feature_axis"]
+    if feature_axis is None:
+        if use_scale and np.size(passed_on["axis"]) != 1:
+            raise ValueError(
+                "feature_axis must say where the channels are, for a scale with "
+                f"axis={passed_on['axis']}, or be () for one scale in all, got None"
+            )
+    elif checks.is_traced(feature_axis) or feature_axis != ():
+        checks.integer("feature_axis", feature_axis)
+    return passed_on | own | _dtypes(layer)
 
 
-def global_response_norm(layer: Any) -> Settings:
-    s = _read(layer, "axis", "spatial_axes", "epsilon", "implementation")
-    axis = checks.integer("axis", s["axis"])
-    if s["spatial_axes"] is not None and axis in _axes("spatial_axes", s["spatial_axes"]):
-        raise ValueError(f"spatial_axes must not include axis={axis}, got {s['spatial_axes']}")
-    checks.number("epsilon", s["epsilon"], minimum=0)
-    return s
+def for_divisive(layer: Any) -> dict[str, Any]:
+    passed_on = _read(layer, *calls.DIVISIVE)
+    _try(divisive_norm, x=_INPUT, **passed_on)
+    return passed_on | _learnable(layer, stored.DIVISIVE_CONSTANTS, passed_on) | _dtypes(layer)
 
 
-def generalized_divisive_norm(layer: Any) -> Settings:
-    names = ("axis", "beta_min", "gamma_init", "alpha", "epsilon", "kernel_size", "padding")
-    s = _read(layer, *names, flags=("inverse", "depthwise"))
-    checks.integer("axis", s["axis"])
-    checks.number("beta_min", s["beta_min"], minimum=0)
-    checks.number("gamma_init", s["gamma_init"], minimum=0)
-    for name in ("alpha", "epsilon"):
-        check_exponent(name, s[name], np.dtype(_float_for(s)))
-    checks.one_of("padding", s["padding"], get_args(Padding))
-    sizes = s["kernel_size"] if checks.is_sequence(s["kernel_size"]) else [s["kernel_size"]]
-    s["kernel_size"] = tuple(checks.integer("kernel_size", n, minimum=1) for n in sizes)
-    if s["depthwise"] and not sizes:
+def for_grn(layer: Any) -> dict[str, Any]:
+    passed_on = _read(layer, *calls.GRN)
+    _try(global_response_norm, x=_INPUT, gamma=0.0, beta=0.0, **passed_on)
+    return passed_on | _dtypes(layer)
+
+
+def for_gdn(layer: Any) -> dict[str, Any]:
+    own = _read(layer, "beta_min", "gamma_init", "kernel_size", "depthwise")
+    checks.number("beta_min", own["beta_min"], minimum=0)
+    checks.number("gamma_init", own["gamma_init"], minimum=0)
+    sizes = own["kernel_size"] if checks.is_sequence(own["kernel_size"]) else [own["kernel_size"]]
+    own["kernel_size"] = tuple(checks.integer("kernel_size", n, minimum=1) for n in sizes)
+    if checks.flag("depthwise", own["depthwise"]) and not sizes:
         raise ValueError("kernel_size must give a window if depthwise=True, got ()")
-    return s
+
+    passed_on = _read(layer, *calls.GDN)
+    gamma = jax.ShapeDtypeStruct((*own["kernel_size"], 1, 1), np.float64)
+    _try(generalized_divisive_norm, x=_INPUT, gamma=gamma, beta=1.0, **passed_on)
+    return passed_on | own | _dtypes(layer)
 
 
 def check_initializers(**initializers: object) -> None:
@@ -104,27 +98,43 @@ def check_initializers(**initializers: object) -> None:
             )
 
 
-def _read(layer: Any, *names: str, flags: Sequence[str] = ()) -> Settings:
-    """The named settings, with those checked that need no rule of the layer's own."""
-    for name in (*names, *flags):
-        checks.check_not_masked(name, getattr(layer, name))
-    s = {name: _frozen(getattr(layer, name)) for name in names}
-    s |= {name: checks.flag(name, _frozen(getattr(layer, name))) for name in flags}
-    checks.one_of("implementation", s.get("implementation"), (None, *get_args(Implementation)))
-    s["dtype"] = None if layer.dtype is None else _float_dtype("dtype", layer.dtype)
-    s["param_dtype"] = _float_dtype("param_dtype", layer.param_dtype)
-    return s
+def _try(function: Callable[..., Any], **arguments: Any) -> None:
+    """Raises what `function` raises. It computes nothing, and starts no back end."""
+    abstract = {
+        name: jax.ShapeDtypeStruct(value.shape, value.dtype)
+        for name, value in arguments.items()
+        if checks.is_traced(value) or isinstance(value, jax.ShapeDtypeStruct)
+    }
+    # Text tells apart what `==` does not, such as 1, 1.0 and True.
+    call = repr((function, arguments | abstract))
+    if call not in _accepted:
+        with jax.enable_x64(True):  # the real input may be float64, which admits the most
+            jax.eval_shape(functools.partial(function, **arguments), **abstract)
+        _accepted.add(call)
+
+
+def _read(layer: Any, *names: str) -> dict[str, Any]:
+    return {name: _frozen(getattr(layer, name)) for name in names}
 
 
 def _frozen(value: Any) -> Any:
     """Nested tuples of Python scalars for lists and concrete arrays, or one array if traced."""
     value = checks.unwrap(value)
-    if isinstance(value, np.ndarray | np.generic | jax.Array) and not checks.is_traced(value):
+    if checks.is_traced(value) or np.ma.isMaskedArray(value):  # a masked one is about to be refused
+        return value
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
         value = jax.device_get(value).tolist()
     if not checks.is_sequence(value):
         return value
     entries = tuple(map(_frozen, value))
     return jnp.asarray(entries) if any(map(checks.is_traced, entries)) else entries
+
+
+def _dtypes(layer: Any) -> dict[str, np.dtype | None]:
+    return {
+        "dtype": None if layer.dtype is None else _float_dtype("dtype", layer.dtype),
+        "param_dtype": _float_dtype("param_dtype", layer.param_dtype),
+    }
 
 
 def _float_dtype(name: str, value: Any) -> np.dtype:
@@ -134,65 +144,19 @@ def _float_dtype(name: str, value: Any) -> np.dtype:
     raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {value!r}")
 
 
-def _float_for(s: Settings) -> Any:
-    """The widest type that an input may have. JAX warns of a traced float64 that is disabled."""
-    return jnp.result_type(float) if any(map(checks.is_traced, s.values())) else np.float64
-
-
-def _axes(name: str, value: Any, *, allow_empty: bool = False) -> list[int]:
-    """As given: whether a negative axis repeats a positive one depends on the input."""
-    axes = [checks.integer(name, a) for a in (value if checks.is_sequence(value) else [value])]
-    checks.axes(name, value, _rank(axes), allow_empty=allow_empty)
-    return axes
-
-
-def _rank(axes: Sequence[int]) -> int:
-    """One at which the axes all exist, and the negative ones all follow the others."""
-    return min(max([*axes, 0]) + 1 - min([*axes, 0]), _LARGEST_RANK)
-
-
-def _check_lrn(s: Settings) -> None:
-    """The function's own checks, with an input that suits any valid settings."""
-    x = jax.ShapeDtypeStruct((1,) * _rank(_axes("axis", s["axis"])), _float_for(s))
-    make_lrn_op(x, **{name: s[name] for name in LRN})
-
-
-def _check_weights(weights: Any, axis: Any) -> None:
-    if not checks.is_traced(weights):
-        try:
-            entries = np.asarray(weights)
-        except ValueError as error:
-            raise TypeError(f"weights must be an array, got {weights!r}") from error
-        if entries.dtype.kind not in "biuf":
-            raise TypeError(f"weights must be an array of real numbers, got {weights!r}")
-        checks.check_not_negative("weights", entries)
-    shape = np.shape(weights)
-    if len(shape) != len(_axes("axis", axis)) or 0 in shape:
-        raise ValueError(
-            f"weights must have one non-empty axis for each in axis={axis}, got shape {shape}"
-        )
-
-
-def _learnable(given: Any, allowed: tuple[str, ...], s: Settings) -> tuple[str, ...]:
-    names = (given,) if isinstance(given, str) else given
+def _learnable(layer: Any, allowed: tuple[str, ...], starts: dict[str, Any]) -> dict[str, Any]:
+    names = (layer.learnable,) if isinstance(layer.learnable, str) else layer.learnable
     if not isinstance(names, Collection):
         raise TypeError(f"learnable must be a subset of {allowed}, got {names!r}")
     for name in names:
         checks.one_of("learnable", name, allowed)
-        if not checks.is_traced(s[name]):
-            _check_start(name, s[name])
-    return tuple(name for name in allowed if name in names)
+        if not checks.is_traced(starts[name]):
+            _check_start(name, starts[name])
+    return {"learnable": tuple(name for name in allowed if name in names)}
 
 
 def _check_start(name: str, start: Any) -> None:
     low, high = stored.RANGES[name]
-    if name == "weights":
-        if not low < (largest := np.max(start)) < high:
-            raise ValueError(
-                f"the largest of learnable weights must start between 0 and {high:g}, "
-                f"got {largest:g}"
-            )
-    elif not low < checks.number(name, start) < high:
-        raise ValueError(
-            f"a learnable {name} must start between {low:g} and {high:g}, got {start!r}"
-        )
+    if not low < (largest := np.max(start)) < high:
+        subject = "the largest of learnable weights" if name == "weights" else f"a learnable {name}"
+        raise ValueError(f"{subject} must start between {low:g} and {high:g}, got {largest:g}")

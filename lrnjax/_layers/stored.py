@@ -14,11 +14,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from lrnjax._core import checks
 from lrnjax._core.numerics import widen
-from lrnjax._layers import bounds
 
 Variables: TypeAlias = Mapping[str, jax.Array]
 
@@ -45,32 +45,32 @@ def logarithm(start: Any, dtype: DTypeLike) -> jax.Array:
     )
 
 
-def constants(layer: Any, names: Sequence[str], variables: Variables) -> dict[str, Any]:
-    """The current value of each, whether it is learned or fixed."""
+def current(layer: Any, names: Sequence[str], variables: Variables) -> dict[str, Any]:
+    """The current value of each setting, whether it is learned or fixed."""
     return {
-        name: _from_logarithm(variables[f"log_{name}"], *RANGES[name])
-        if name in layer.learnable
+        name: from_logarithm(name, variables[f"log_{name}"])
+        if name in getattr(layer, "learnable", ())
         else checks.unwrap(getattr(layer, name))
         for name in names
     }
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _from_logarithm(stored: jax.Array, low: float, high: float) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=0)
+def from_logarithm(name: str, stored: jax.Array) -> jax.Array:
+    low, high = RANGES[name]
     # Clipping comes first: the gradient through an exp that has overflowed is NaN.
-    return jnp.exp(bounds.clip(widen(stored), math.log(low) if low else LOG_ZERO, math.log(high)))
+    return jnp.exp(_clip(widen(stored), math.log(low) if low else LOG_ZERO, math.log(high)))
 
 
 def gdn_variables(layer: Any, channels: int) -> dict[str, jax.Array]:
     """Those for `beta = 1`, and `gamma = gamma_init * identity` at the window's centre."""
-    zero, start, one = (math.sqrt(value + PEDESTAL) for value in (0, layer.gamma_init, 1))
-    identity = np.zeros((*layer.kernel_size, 1 if layer.depthwise else channels, channels), bool)
+    gamma = np.zeros((*layer.kernel_size, 1 if layer.depthwise else channels, channels))
     centre = tuple((size - 1) // 2 for size in layer.kernel_size)
-    identity[centre] = True if layer.depthwise else np.eye(channels)
-    gamma = jnp.where(identity, start, zero)
+    gamma[centre] = layer.gamma_init * (1 if layer.depthwise else np.eye(channels))
+    values = {"gamma": gamma, "beta": np.ones(channels)}
     return {
-        "gamma": gamma.astype(layer.param_dtype),
-        "beta": jnp.full(channels, one, layer.param_dtype),
+        name: jnp.asarray(np.sqrt(value + PEDESTAL), layer.param_dtype)
+        for name, value in values.items()
     }
 
 
@@ -83,4 +83,32 @@ def gdn_constants(layer: Any, variables: Variables) -> dict[str, jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _from_root(stored: jax.Array, minimum: float) -> jax.Array:
-    return bounds.clip(widen(stored), math.sqrt(minimum + PEDESTAL), math.inf) ** 2 - PEDESTAL
+    return _clip(widen(stored), math.sqrt(minimum + PEDESTAL), math.inf) ** 2 - PEDESTAL
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _clip(v: jax.Array, low: float, high: float) -> jax.Array:
+    """`jnp.clip`, except that outside the range a gradient passes if descent leads back inside.
+
+    With the true gradient, which is 0 there, a variable that one step throws out stays out for
+    good. Forward mode gives the true derivative everywhere.
+    """
+    return jnp.clip(v, low, high)
+
+
+@_clip.defjvp
+def _clip_jvp(
+    low: float, high: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (v,), (tangent,) = primals, tangents
+    below, above = v < low, v > high
+
+    def forward(_: object, t: jax.Array) -> jax.Array:
+        return jnp.where(below | above, 0, t)
+
+    def backward(_: object, g: jax.Array) -> jax.Array:
+        return jnp.where(below & (g > 0) | above & (g < 0), 0, g)
+
+    # `custom_vjp` would rule out forward mode. A linear solve is JAX's public way to give a map
+    # a transpose of one's own.
+    return _clip(v, low, high), lax.custom_linear_solve(lambda t: t, tangent, forward, backward)
