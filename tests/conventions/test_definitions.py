@@ -10,7 +10,6 @@ import pytest
 
 import lrnjax
 from lrnjax import conventions
-from tests.support import run_python
 
 
 def squares(x, axes, first, last):
@@ -365,8 +364,3 @@ def test_numpy_arguments_become_python_values():
 def test_refusals_use_the_frameworks_names(name, arguments, error, message):
     with pytest.raises(error, match=message):
         getattr(conventions, name)(**{"axis": 1} | arguments)
-
-
-def test_importing_conventions_imports_no_framework():
-    modules = run_python("import sys, lrnjax.conventions; print(*sys.modules)").split()
-    assert not {"flax", *conventions.__all__} & set(modules)

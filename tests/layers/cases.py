@@ -61,10 +61,24 @@ def run(layer, x=X):
     return apply(params, x)
 
 
-def moved(params):
+def start(kind, **changes):
+    """The variables of a new layer, which compiles nothing."""
+    return nnx.to_pure_dict(nnx.state(make(lrnjax.nnx, kind, **changes)))
+
+
+def in_linen(kind, **changes):
+    """A function of `(params, x)`."""
+    return lambda params, x: make(lrnjax.linen, kind, **changes).apply({"params": params}, x)
+
+
+def moved(params, dtype=None):
     """As after some training: a new GlobalResponseNorm is the identity, which tests little."""
     rng = np.random.default_rng(2)
-    return jax.tree.map(lambda p: p + rng.uniform(0.05, 0.5, p.shape).astype(p.dtype), params)
+
+    def move(p):
+        return np.asarray(np.float64(p) + rng.uniform(0.05, 0.5, p.shape), dtype or p.dtype)
+
+    return jax.tree.map(move, params)
 
 
 def expected(kind, params, x=X):
@@ -87,8 +101,15 @@ def expected(kind, params, x=X):
     return oracle.divisive(x, **values, axis=(3, 1))
 
 
-def gradients(apply, params, x=X, g=G):
-    return jax.jit(lambda params, x, g: jax.vjp(apply, params, x)[1](g))(params, x, g)
+def step(apply, params, x=X, g=G):
+    """y, and the gradients of `params` and `x`, from one compiled program."""
+
+    @jax.jit
+    def both(params, x, g):
+        y, pullback = jax.vjp(apply, params, x)
+        return y, *pullback(g)
+
+    return both(params, x, g)
 
 
 def assert_trees_close(actual, wanted):

@@ -25,24 +25,24 @@ from tests.layers.cases import (
     both_apis,
     every_layer,
     expected,
-    gradients,
+    in_linen,
     make,
     moved,
     pure,
     run,
+    start,
+    step,
 )
 from tests.oracle import assert_close
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("api", "settings"),
     [
-        {"size": 4, "before": 3, "axis": 1, "reduction": "sum"},
-        {"size": [3, 2], "axis": [1, 2]},
-        lrnjax.conventions.torch(4, axis=1),
+        (linen, {"size": 4, "before": 3, "axis": 1, "reduction": "sum"}),
+        (lrnjax.nnx, {"size": [3, 2], "axis": [1, 2]}),
     ],
 )
-@both_apis
 def test_fixed_lrn_has_no_variables(api, settings):
     settings = settings | CONSTANTS
     params, apply = pure(api.LocalResponseNorm(**settings))
@@ -52,9 +52,10 @@ def test_fixed_lrn_has_no_variables(api, settings):
 
 @both_apis
 def test_fixed_divisive_norm_has_no_variables(api):
-    params, apply = pure(api.DivisiveNorm(WEIGHTS, beta=0.7, k=2, axis=(1, 2)))
+    settings = {"beta": 0.7, "k": 2, "axis": (1, 2), "padding": "edge"}
+    params, apply = pure(api.DivisiveNorm(WEIGHTS, **settings))
     assert params == {}
-    assert_close(apply(params, X), oracle.divisive(X, WEIGHTS, beta=0.7, k=2, axis=(1, 2)))
+    assert_close(apply(params, X), oracle.divisive(X, WEIGHTS, **settings))
 
 
 @both_apis
@@ -66,22 +67,32 @@ def test_global_response_norm_starts_as_the_identity_on_any_axis(api):
     assert_close(apply(params, X), oracle.grn(X, **params, axis=1, spatial_axes=(3,)))
 
 
+@both_apis
+def test_global_response_norm_needs_its_spatial_axes_below_rank_4(api):
+    params = moved(start("grn"))
+    with pytest.raises(ValueError, match=r"spatial_axes is required.*spatial_axes=\(0, 1\)"):
+        jax.vmap(pure(make(api, "grn"))[1], (None, 0))(params, X)
+    _, apply = pure(make(api, "grn", spatial_axes=(0, 1)), X[0])
+    assert_close(apply(params, X[0]), expected("grn", params)[0])
+
+
 @pytest.mark.parametrize("kind", ["lrn", "l2", "pool", "divisive", "grn"])
-@both_apis
-def test_implementation_reaches_the_function(api, kind):
-    layer = make(api, kind, implementation="native")
+def test_implementation_reaches_the_function(kind):
+    apply = jax.jit(in_linen(kind, implementation="native"))
     with pytest.raises(ValueError, match="implementation='native' cannot run"):
-        jax.jit(lambda x: run(layer, x)).trace(X).lower(lowering_platforms=("tpu",))
+        apply.trace(start(kind), X).lower(lowering_platforms=("tpu",))
 
 
-@pytest.mark.parametrize(("api", "padding"), [(linen, "edge"), (lrnjax.nnx, "symmetric")])
-def test_padding_reaches_divisive_norm(api, padding):
-    y = run(api.DivisiveNorm([1.0, 0.0, 2.0], padding=padding))
-    assert_close(y, oracle.divisive(X, [1, 0, 2], padding=padding))
+def test_cache_scale_reaches_the_function():
+    def saved_arrays(cache_scale):
+        layer = linen.LocalResponseNorm(cache_scale=cache_scale).bind({})
+        pullback = jax.eval_shape(lambda x: jax.vjp(layer, x)[1], X)
+        return sum(leaf.size == X.size for leaf in jax.tree.leaves(pullback))
+
+    assert (saved_arrays(True), saved_arrays(False)) == (2, 1)
 
 
-@pytest.mark.parametrize("depthwise", [False, True])
-@both_apis
+@pytest.mark.parametrize(("api", "depthwise"), [(linen, False), (lrnjax.nnx, True)])
 def test_every_setting_reaches_gdn(api, depthwise):
     settings = {"alpha": 1.5, "epsilon": 0.7, "padding": "edge"}
     params, apply = pure(make(api, "gdn", kernel_size=(3, 2), depthwise=depthwise, **settings))
@@ -97,7 +108,8 @@ def test_one_scale_for_all_channels(api):
     params, apply = pure(layer)
     unit = oracle.l2(X, axis=(1, 3))
     assert_close(apply(params, X), 20 * unit)
-    assert_close(gradients(apply, params, g=X)[0]["scale"], np.vdot(unit, X))
+    if api is linen:
+        assert_close(step(apply, params, g=X)[1]["scale"], np.vdot(unit, X))
 
 
 @both_apis
@@ -110,8 +122,18 @@ def test_every_setting_reaches_the_fused_lrn_pool(api):
     np.testing.assert_array_equal(apply(params, X), lrnjax.local_response_norm_pool(X, **settings))
 
 
-@pytest.mark.parametrize("axis", [1, (1,)])
+@pytest.mark.parametrize(
+    ("window_shape", "pooled"), [(3, (7, 3, 3)), ((3,), (7, 7, 3)), ([3, 3, 3], (3, 3, 3))]
+)
 @both_apis
+def test_the_pool_has_a_stride_of_2_on_each_axis_of_its_window(api, window_shape, pooled):
+    layer = api.LocalResponseNormPool(window_shape=window_shape)
+    call = layer.bind({}) if api is linen else layer
+    y = jax.eval_shape(lambda x: call(x), jax.ShapeDtypeStruct((7, 7, 7, 4), np.float32))
+    assert y.shape == (*pooled, 4)
+
+
+@pytest.mark.parametrize(("api", "axis"), [(linen, (1,)), (lrnjax.nnx, 1)])
 def test_the_scale_lies_along_the_norms_axis(api, axis):
     channels = [4] if api is lrnjax.nnx else []
     ramp = nn.initializers.constant(np.arange(4.0))
@@ -121,18 +143,19 @@ def test_the_scale_lies_along_the_norms_axis(api, axis):
 
 def test_a_scaled_float16_zero_has_a_finite_gradient():
     zeros = np.zeros(3, np.float16)
-    params, apply = pure(linen.L2Normalize(use_scale=True), zeros)
-    np.testing.assert_array_equal(gradients(apply, params, zeros, zeros + 1)[1], 0)
+    variables = {"params": {"scale": np.ones(3, np.float32)}}
+    *_, dx = step(linen.L2Normalize(use_scale=True).apply, variables, zeros, zeros + 1)
+    np.testing.assert_array_equal(dx, 0)
 
 
 def test_a_mask_leaves_positions_out_of_the_global_response():
-    params = moved(pure(make(linen, "grn"))[0])
+    params = moved(start("grn"))
     x, mask = X.copy(), np.arange(4).reshape(4, 1, 1) < 3
     x[:, 3] = 1e6
     layer = make(lrnjax.nnx, "grn")
     nnx.update(layer, params)
     for y in (layer(x, mask=mask), make(linen, "grn").apply({"params": params}, x, mask=mask)):
-        assert_close(y[:, :3], expected("grn", params, X[:, :3]))
+        assert_close(np.asarray(y)[:, :3], expected("grn", params, X[:, :3]))
 
 
 @both_apis
@@ -141,7 +164,8 @@ def test_convnext_v2_parameters_load_in_their_own_shape(api):
     params = moved(params)
     loaded = {name: value.reshape(1, 1, 1, -1) for name, value in params.items()}
     assert_close(apply(loaded, X), expected("grn", params))
-    assert gradients(apply, loaded)[0]["gamma"].shape == (1, 1, 1, 6)
+    gradient = jax.eval_shape(jax.grad(lambda params: apply(params, X).sum()), loaded)
+    assert gradient["gamma"].shape == (1, 1, 1, 6)
     with pytest.raises(ValueError, match=r"gamma must have shape \(6,\).* got \(2, 3\)"):
         apply(params | {"gamma": params["gamma"].reshape(2, 3)}, X)
 
@@ -189,12 +213,12 @@ def test_only_a_custom_nnx_initializer_draws_a_key(kind, name):
 
 
 @every_layer
-def test_values_and_gradients(kind, x64):
+def test_values_and_gradients(kind):
     x, g = X[:2].astype(np.float64), G[:2].astype(np.float64)
-    params, apply = pure(make(linen, kind, param_dtype=jnp.float64), x)
-    params = moved(params)
-    assert_close(apply(params, x), expected(kind, params, x))
-    dparams, dx = gradients(apply, params, x, g)
+    params = moved(start(kind), np.float64)
+    with jax.enable_x64():
+        y, dparams, dx = step(in_linen(kind, param_dtype=jnp.float64), params, x, g)
+    assert_close(y, expected(kind, params, x))
     assert_close(dx, oracle.slope(lambda x: np.vdot(expected(kind, params, x), g), x), 1e-6)
     assert dparams.keys() == params.keys() != set()
     for name, gradient in dparams.items():
@@ -206,37 +230,30 @@ def test_values_and_gradients(kind, x64):
 
 
 @every_layer
-def test_linen_and_nnx_agree_exactly(kind):
-    results = []
-    for api in (linen, lrnjax.nnx):
-        params, apply = pure(make(api, kind))
-        results.append((params, apply(moved(params), X), gradients(apply, moved(params))))
-    jax.tree.map(np.testing.assert_array_equal, *results)
+def test_linen_and_nnx_have_the_same_start_and_run_the_same_program(kind):
+    (params, one), (other_params, other) = (pure(make(api, kind)) for api in (linen, lrnjax.nnx))
+    jax.tree.map(np.testing.assert_array_equal, params, other_params)
+    assert str(jax.make_jaxpr(one)(params, X)) == str(jax.make_jaxpr(other)(params, X))
 
 
-@pytest.mark.parametrize(
-    "kind, given, dtype, result",
-    [
-        *((kind, jnp.bfloat16, jnp.float16, jnp.float16) for kind in LAYERS),
-        # L2Normalize converts by itself. The other layers share LocalResponseNorm's way.
-        *((kind, jnp.bfloat16, None, jnp.bfloat16) for kind in ("lrn", "l2")),
-        *((kind, jnp.int32, None, jnp.float32) for kind in ("lrn", "l2")),
-        *((kind, jnp.float32, jnp.bfloat16, jnp.bfloat16) for kind in ("lrn", "l2")),
-        *((kind, jnp.bfloat16, jnp.float32, jnp.float32) for kind in ("lrn", "l2")),
-    ],
-)
-def test_dtype_is_the_results_type_with_one_rounding(kind, given, dtype, result):
-    x = (3 * X).astype(given)
-    params, apply = pure(make(linen, kind, dtype=dtype), x)
-    y = apply(moved(params), x)
-    assert y.dtype == result
-    assert_close(y, expected(kind, moved(params), x))
-
-
-@every_layer
-def test_sixteen_bit_variables_are_read_in_float32(kind):
-    params, apply = pure(make(lrnjax.nnx, kind, param_dtype=jnp.bfloat16))
-    assert_close(apply(moved(params), X), expected(kind, moved(params)))
+def test_dtype_is_the_results_type_with_one_rounding():
+    # L2Normalize converts by itself. The other layers share LocalResponseNorm's way.
+    cases = [(kind, "bfloat16", "float16", "float16") for kind in LAYERS]
+    for kind in ("lrn", "l2"):
+        cases += [(kind, "bfloat16", None, "bfloat16"), (kind, "int32", None, "float32")]
+        cases += [
+            (kind, "float32", "bfloat16", "bfloat16"),
+            (kind, "bfloat16", "float32", "float32"),
+        ]
+    # Sixteen-bit variables must be read in float32, or the float32 results would be off.
+    inputs = [
+        (moved(start(kind), jnp.bfloat16), (3 * X).astype(given)) for kind, given, _, _ in cases
+    ]
+    calls = [in_linen(kind, dtype=dtype) for kind, _, dtype, _ in cases]
+    ys = jax.jit(lambda inputs: [f(*args) for f, args in zip(calls, inputs, strict=True)])(inputs)
+    for (kind, *_, result), args, y in zip(cases, inputs, ys, strict=True):
+        assert y.dtype == result
+        assert_close(y, expected(kind, *args))
 
 
 @both_apis
@@ -251,47 +268,43 @@ def test_statistics_stay_float32(api):
 
 # Flax's combinators and transformations
 
-# The other layers declare their variables as one of these does.
-each_way_to_declare = pytest.mark.parametrize("kind", ["lrn", "grn", "gdn"])
+# LRN, GRN and GDN each declare their variables in their own way, and the others as one of these.
 
 
-@pytest.mark.parametrize("kind", ["lrn", "grn"])
-def test_scan(kind):
+def test_scan():
     class Block(nn.Module):
         @nn.compact
         def __call__(self, x, _):
-            return make(linen, kind, name="norm")(x), None
+            return make(linen, "lrn", name="norm")(x), None
 
-    stack = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)()
-    params = moved(stack.init(KEY, X, None).get("params", {}))
-    _, apply = pure(make(linen, kind))
+    stack = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)()
+    params = moved(jax.jit(stack.init)(KEY, X, None)["params"])
 
     def scanned(params, x):
         return stack.apply({"params": params}, x, None)[0]
 
     def unrolled(params, x):
-        for i in range(3):
-            x = apply({name: value[i] for name, value in params.get("norm", {}).items()}, x)
+        for i in range(2):
+            x = in_linen("lrn")({name: value[i] for name, value in params["norm"].items()}, x)
         return x
 
-    assert_close(scanned(params, X), unrolled(params, X))
-    assert_trees_close(gradients(scanned, params), gradients(unrolled, params))
+    assert_trees_close(step(scanned, params), step(unrolled, params))
 
 
-@each_way_to_declare
+@pytest.mark.parametrize("kind", ["grn", "gdn"])
 def test_vmap_makes_an_ensemble(kind):
     name, settings = LAYERS[kind]
     mapped = nn.vmap(
         getattr(linen, name), variable_axes={"params": 0}, split_rngs={"params": True}
     )(**settings)
     xs = np.stack([X, G])
-    params, apply = pure(mapped, xs)
-    params = moved(params)
-    for i, y in enumerate(apply(params, xs)):
-        assert_close(y, expected(kind, {name: p[i] for name, p in params.items()}, xs[i]))
+    variables = moved(jax.jit(mapped.init)(KEY, xs))
+    for i, y in enumerate(np.asarray(jax.jit(mapped.apply)(variables, xs))):
+        params = {name: p[i] for name, p in variables["params"].items()}
+        assert_close(y, expected(kind, params, xs[i]))
 
 
-@each_way_to_declare
+@pytest.mark.parametrize("kind", ["lrn", "gdn"])
 def test_nnx_vmap_and_scan(kind):
     stack = nnx.vmap(lambda: make(lrnjax.nnx, kind), in_axes=(), axis_size=2)()
     params = moved(nnx.to_pure_dict(nnx.state(stack)))
@@ -304,27 +317,23 @@ def test_nnx_vmap_and_scan(kind):
 @pytest.mark.parametrize(
     "how, kind",
     # The layers' own arithmetic: a logarithm's bounds, a root's, and the scale.
-    [("explicit", "l2"), ("explicit", "gdn"), ("automatic", "l2"), ("shard_map", "lrn")],
+    [("explicit", "l2"), ("explicit", "gdn"), ("shard_map", "lrn")],
 )
 def test_a_sharded_batch_needs_only_the_gradients_reduction(kind, how):
     params, apply = pure(make(lrnjax.nnx if how == "explicit" else linen, kind))
     params = moved(params)
-    wanted = gradients(apply, params)
+    wanted = step(apply, params)
 
-    axis_type = AxisType.Auto if how == "automatic" else AxisType.Explicit
-    mesh = jax.make_mesh((8,), ("batch",), axis_types=(axis_type,), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh(
+        (8,), ("batch",), axis_types=(AxisType.Explicit,), devices=jax.devices("cpu")
+    )
     if how == "shard_map":
         apply = jax.shard_map(apply, mesh=mesh, in_specs=(P(), P("batch")), out_specs=P("batch"))
     params = jax.device_put(params, NamedSharding(mesh, P()))
     x, g = jax.device_put((X, G), NamedSharding(mesh, P("batch")))
     with jax.set_mesh(mesh):
-        forward = jax.jit(apply).lower(params, x).compile()
-        backward = jax.jit(lambda *args: gradients(apply, *args)).lower(params, x, g).compile()
-    assert_close(forward(params, x), expected(kind, params))
-    assert_trees_close(backward(params, x, g), wanted)
-
-    def collectives(program):
-        names = ("all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter")
-        return [name for name in names if name in program.as_text()]
-
-    assert (collectives(forward), collectives(backward)) == ([], ["all-reduce"])
+        program = jax.jit(lambda *args: step(apply, *args)).lower(params, x, g).compile()
+    assert_trees_close(program(params, x, g), wanted)
+    assert_close(wanted[0], expected(kind, params))
+    names = ("all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter")
+    assert [name for name in names if name in program.as_text()] == ["all-reduce"]

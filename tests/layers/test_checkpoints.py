@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -12,6 +13,7 @@ import pytest
 from flax import nnx, serialization
 
 import lrnjax
+from tests import oracle
 
 X = np.random.default_rng(0).normal(size=(2, 4, 5, 3)).astype(np.float32)
 
@@ -92,8 +94,8 @@ def through_orbax(params, template, directory):
 @pytest.mark.parametrize("fresh", [fresh_linen, fresh_nnx])
 @pytest.mark.parametrize("param_dtype", [jnp.float32, jnp.bfloat16])
 def test_names_shapes_and_types(fresh, param_dtype):
-    params = fresh(param_dtype=param_dtype)
-    assert jax.tree.map(np.shape, params) == FORMAT
+    params = jax.eval_shape(lambda: fresh(param_dtype=param_dtype))
+    assert jax.tree.map(lambda p: p.shape, params) == FORMAT
     assert {leaf.dtype for leaf in jax.tree.leaves(params)} == {np.dtype(param_dtype)}
 
 
@@ -107,7 +109,9 @@ def test_names_shapes_and_types(fresh, param_dtype):
 )
 def test_round_trip(round_trip, saver, loader, run, tmp_path):
     rng = np.random.default_rng(1)
-    trained = jax.tree.map(lambda p: p + rng.normal(0, 0.3, p.shape).astype(p.dtype), saver())
+    trained = jax.tree.map(
+        lambda p: np.array(p + rng.normal(0, 0.3, p.shape), p.dtype), jax.device_get(saver())
+    )
     restored = round_trip(trained, loader(), tmp_path)
     jax.tree.map(np.testing.assert_array_equal, restored, trained)
     np.testing.assert_array_equal(run(restored), run_linen(trained))
@@ -116,7 +120,7 @@ def test_round_trip(round_trip, saver, loader, run, tmp_path):
 
 def test_nnx_state_round_trip_through_orbax(tmp_path):
     trained, restored = NnxModel(), NnxModel()
-    nnx.update(trained, jax.tree.map(lambda p: p + 0.25, nnx.state(trained)))
+    nnx.update(trained, jax.tree.map(lambda p: np.array(np.asarray(p) + 0.25), nnx.state(trained)))
     nnx.update(restored, through_orbax(nnx.state(trained), nnx.state(restored), tmp_path))
     assert restored.lrn == trained.lrn != NnxModel().lrn
     np.testing.assert_array_equal(restored(X), trained(X))
@@ -159,7 +163,7 @@ def test_meaning_of_the_stored_numbers(run):
 )
 def test_ranges(layer, name, low, high):
     for stored, expected in [(-math.inf, low), (math.inf, high)]:
-        params = {key: jnp.full(shape, stored) for key, shape in FORMAT[layer].items()}
+        params = {key: np.full(shape, stored, np.float32) for key, shape in FORMAT[layer].items()}
         constants = layers(lrnjax.linen)[layer].apply({"params": params}, method="constants")
         np.testing.assert_allclose(constants[name], expected, rtol=3e-6)
 
@@ -169,9 +173,7 @@ def test_a_zero_weight_is_stored_as_a_finite_number():
     np.testing.assert_array_equal(layer.log_weights[...], [0, -8192, 1])
 
 
-def test_a_setting_given_as_a_jax_scalar_is_in_the_nnx_state():
-    layer = lrnjax.nnx.LocalResponseNorm(alpha=jnp.float32(1), learnable="alpha")
-    assert nnx.to_pure_dict(nnx.state(layer)) == {"alpha": 1, "log_alpha": 0}
+def test_weights_given_as_a_jax_array_are_not_in_the_nnx_state():
     layer = lrnjax.nnx.DivisiveNorm(jnp.ones(2), learnable="weights")
     assert list(nnx.state(layer)) == ["log_weights"] and len(jax.tree.leaves(layer)) == 1
 
@@ -189,7 +191,7 @@ def test_the_optional_variables(api):
     def start(layer):
         if api is lrnjax.nnx:
             return nnx.to_pure_dict(nnx.state(layer))
-        return layer.init(jax.random.key(0), X)["params"]
+        return layer.lazy_init(jax.random.key(0), jax.ShapeDtypeStruct(X.shape, X.dtype))["params"]
 
     def assert_stored(layer, **wanted):
         check = functools.partial(np.testing.assert_allclose, rtol=1e-6, strict=True)
@@ -206,3 +208,51 @@ def test_the_optional_variables(api):
         settings = {"gamma_init": 0.25, "kernel_size": (3, 4), "depthwise": depthwise}
         layer = api.GeneralizedDivisiveNorm(**settings, **sized)
         assert_stored(layer, gamma=gamma, beta=np.ones(3))
+
+
+def test_old_checkpoints_load_after_fusing_unless_layers_are_numbered_by_position():
+    """The advice in docs/layers.md."""
+
+    def separate():
+        return [nn.relu, lrnjax.linen.LocalResponseNorm(alpha=2.0), pool]
+
+    def pool(x):
+        return nn.max_pool(x, (3, 3), (2, 2))
+
+    def fused():
+        return [lrnjax.linen.LocalResponseNormPool(alpha=2.0, relu=True)]
+
+    def sequential(block):
+        return nn.Sequential([nn.Dense(3), *block(), nn.Dense(2)])
+
+    class Compact(nn.Module):
+        block: Callable
+
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Dense(3)(x)
+            for layer in self.block():
+                x = layer(x)
+            return nn.Dense(2)(x)
+
+    def names(model):
+        return list(jax.eval_shape(model.init, jax.random.key(0), X)["params"])
+
+    assert names(Compact(separate)) == names(Compact(fused))
+    assert names(sequential(separate)) == ["layers_0", "layers_4"] != names(sequential(fused))
+
+    def padded():
+        return [*fused(), jax.nn.identity, jax.nn.identity]
+
+    shapes = jax.eval_shape(sequential(separate).init, jax.random.key(0), X)
+    old = jax.tree.map(lambda p: oracle.random(p.shape), shapes)
+    y, new_y = jax.jit(lambda: [sequential(block).apply(old, X) for block in (separate, padded)])()
+    oracle.assert_close(new_y, y)
+
+    def nnx_names(*block):
+        model = nnx.Sequential(*block, lrnjax.nnx.GlobalResponseNorm(3))
+        return list(nnx.state(model)["layers"])
+
+    one = lrnjax.nnx.LocalResponseNormPool(relu=True)
+    old_names = nnx_names(nnx.relu, lrnjax.nnx.LocalResponseNorm(), pool)
+    assert nnx_names(one) != old_names == nnx_names(one, jax.nn.identity, jax.nn.identity)

@@ -6,10 +6,7 @@ from flax import nnx
 
 import lrnjax
 from tests import oracle
-from tests.layers.cases import (
-    G,
-    X,
-)
+from tests.layers.cases import G, X
 from tests.oracle import assert_close
 
 
@@ -64,8 +61,9 @@ def test_the_gradient_of_sigma(sigma):
     assert_close(jax.jit(jax.grad(loss))(sigma), oracle.slope(reference, sigma), 3e-5)
 
 
-@pytest.mark.parametrize("sigma", [0.0, 1e-30, jnp.bfloat16(0.01), 0])
-def test_a_traced_sigma_may_vanish(sigma):
-    weights = jax.jit(lambda sigma: lrnjax.gaussian_weights(3, sigma))(sigma)
-    np.testing.assert_array_equal(weights, np.float32([0, 1, 0]), strict=True)
-    assert jax.grad(lambda sigma: lrnjax.gaussian_weights(3, sigma)[0])(float(sigma)) == 0
+def test_a_traced_sigma_may_vanish():
+    weights = jax.jit(lambda sigma: lrnjax.gaussian_weights(3, sigma))
+    for sigma in (0.0, 1e-30, jnp.bfloat16(0.01), 0):
+        np.testing.assert_array_equal(weights(sigma), np.float32([0, 1, 0]), strict=True)
+    slope = jax.jit(jax.grad(lambda sigma: weights(sigma)[0]))
+    assert [float(slope(sigma)) for sigma in (0.0, 1e-30, 0.01)] == [0, 0, 0]

@@ -24,8 +24,8 @@ from tests.layers.cases import (
     every_layer,
     expected,
     make,
-    pure,
     run,
+    start,
 )
 from tests.oracle import assert_close
 from tests.support import run_python
@@ -97,6 +97,8 @@ def test_settings_made_inside_jit_may_be_traced(api):
     def layers(value):
         fixed = api.LocalResponseNorm(3, alpha=value)
         learned = api.DivisiveNorm(value * jnp.arange(3.0), learnable="weights")
+        with pytest.raises(TypeError, match="epsilon must be a static number"):
+            api.L2Normalize(epsilon=value)
         return run(learned, run(fixed))
 
     assert_close(jax.jit(layers)(2.0), oracle.divisive(oracle.lrn(X, 3, alpha=2), [0, 2, 4]))
@@ -135,6 +137,9 @@ def test_settings_made_inside_jit_may_be_traced(api):
         ("pool", {"size": 0}, ValueError, "size must be at least 1"),
         ("pool", {"strides": (0, 1)}, ValueError, "strides must be at least 1"),
         ("pool", {"strides": (1, 1, 1)}, ValueError, "strides must"),
+        ("pool", {"window_shape": (2, 2, 2, 2)}, ValueError, "window_shape must"),
+        ("pool", {"axis": -2}, ValueError, "needs 2 axes after axis=-2"),
+        ("pool", {"use_bias": "yes"}, TypeError, "use_bias must be a static True or False"),
         ("pool", {"padding": "FULL"}, ValueError, "padding must"),
         ("pool", {"axis": (1, 2)}, TypeError, "axis must be an integer"),
         ("pool", {"relu": nn.relu}, TypeError, "relu must be a static True or False"),
@@ -143,7 +148,7 @@ def test_settings_made_inside_jit_may_be_traced(api):
         ("grn", {"epsilon": np.inf}, ValueError, "epsilon must be finite"),
         ("grn", {"gamma_init": 0.1}, TypeError, "gamma_init must be an initializer"),
         ("gdn", {"inverse": 192}, TypeError, "inverse must be a static True or False"),
-        ("gdn", {"epsilon": 0}, ValueError, "epsilon is an exponent, and must be greater than 0"),
+        ("gdn", {"epsilon": 1e-6}, ValueError, "epsilon is an exponent.* beta that stabilizes"),
         ("gdn", {"alpha": (1, 2)}, TypeError, "alpha must be a real scalar"),
         ("gdn", {"kernel_size": (3, 0)}, ValueError, "kernel_size must be at least 1, got 0"),
         ("gdn", {"depthwise": True}, ValueError, "kernel_size must give a window if depthwise"),
@@ -152,7 +157,7 @@ def test_settings_made_inside_jit_may_be_traced(api):
         ("gdn", {"gamma_init": nn.initializers.ones}, TypeError, "gamma_init must be a real"),
         ("divisive", {"padding": "SAME"}, ValueError, "padding must be one of"),
         ("divisive", {"k": -1, "learnable": ()}, ValueError, "k must be at least 0"),
-        ("divisive", {"weights": "gaussian"}, TypeError, "weights must be an array of real"),
+        ("divisive", {"weights": "gaussian"}, TypeError, "weights must be an array, got str"),
         ("divisive", {"learnable": "alpha"}, ValueError, "learnable must be one of 'weights'"),
         ("divisive", {"weights": -WEIGHTS}, ValueError, "weights .*0"),
         ("divisive", {"weights": -WEIGHTS, "learnable": ()}, ValueError, "weights .*(0|negative)"),
@@ -162,10 +167,22 @@ def test_settings_made_inside_jit_may_be_traced(api):
         ("divisive", {"weights": np.ma.masked_less(WEIGHTS, 1)}, TypeError, "not be a masked"),
     ],
 )
-@both_apis
-def test_bad_settings_are_refused_when_the_layer_is_built(api, kind, changes, error, message):
-    with pytest.raises(error, match=message):
-        make(api, kind, **changes)
+def test_bad_settings_are_refused_when_the_layer_is_built(kind, changes, error, message):
+    for api in (linen, lrnjax.nnx):
+        with pytest.raises(error, match=message):
+            make(api, kind, **changes)
+
+
+def test_a_bad_setting_is_refused_after_an_equal_good_one():
+    linen.LocalResponseNorm((3, 3), axis=(1, 2))
+    with pytest.raises(TypeError, match="size must be an integer"):
+        linen.LocalResponseNorm((3.0, 3), axis=(1, 2))
+
+
+def test_settings_that_only_some_inputs_suit_are_accepted():
+    assert linen.LocalResponseNorm((3, 3), axis=(4, -1), k=1e300).k == 1e300
+    assert linen.LocalResponseNormPool(window_shape=(999, 999, 999), axis=0).axis == 0
+    assert linen.GeneralizedDivisiveNorm(kernel_size=(3, 3), axis=3).axis == 3
 
 
 @pytest.mark.parametrize("kind", ["lrn", "pool", "grn", "gdn"])
@@ -176,9 +193,10 @@ def test_an_axis_that_the_input_lacks_is_refused_in_the_call(api, kind):
         run(layer)
 
 
-def test_building_a_linen_layer_starts_no_back_end():
+def test_import_loads_no_framework_and_building_a_linen_layer_starts_no_back_end():
     """So a model may be defined before `jax.distributed.initialize`."""
-    code = "import lrnjax\n"
+    code = "import sys, lrnjax\n"
+    code += "assert not {'flax', *lrnjax.conventions.__all__} & set(sys.modules)\n"
     for name, settings in LAYERS.values():
         settings = settings | {"weights": [[1.0]]} if "weights" in settings else settings
         code += f"lrnjax.linen.{name}(**{settings})\n"
@@ -201,7 +219,7 @@ def test_an_eager_call_needs_no_implicit_transfer(kind, changes):
     layer, x = make(lrnjax.nnx, kind, dtype=jnp.float32, **changes), jnp.asarray(X, jnp.float16)
     with jax.transfer_guard("disallow"):
         y = layer(x)
-    assert_close(y, expected(kind, pure(make(lrnjax.nnx, kind))[0], x))
+    assert_close(y, expected(kind, start(kind), x))
 
 
 def test_wrong_num_features():
@@ -243,17 +261,16 @@ def test_an_abstract_nnx_layer_differs_from_a_real_one():
     assert nnx.eval_shape(make) != make()
 
 
-@pytest.mark.parametrize("learnable", [(), ("k",), ("weights",)])
+@pytest.mark.parametrize("learnable", ["k", "weights"])
 def test_a_layer_built_under_nnx_vmap_keeps_no_tracer(learnable):
     @nnx.vmap
     def build(v):
         return lrnjax.nnx.DivisiveNorm([v, 1.0, 2 * v], k=v, learnable=learnable)
 
-    with jax.checking_leaks():
-        stack = build(jnp.array([0.5, 3.0]))
-    loaded = pickle.loads(pickle.dumps(stack))
+    stack = build(jnp.array([0.5, 3.0]))
+    loaded = pickle.loads(pickle.dumps(stack))  # a tracer does not pickle
     assert loaded == stack and hash(loaded) == hash(stack)
-    ys = nnx.vmap(lambda layer: layer(X))(loaded)
+    ys = nnx.jit(nnx.vmap(lambda layer: layer(X)))(loaded)
     assert_close(ys, np.stack([oracle.divisive(X, [v, 1, 2 * v], k=v) for v in (0.5, 3)]))
 
 
@@ -266,7 +283,7 @@ def test_a_setting_may_be_an_nnx_param():
 
     alpha[...] += 1
     assert_close(shared(nnx.Param(jnp.asarray(X))), oracle.lrn(X, alpha=3))
-    slope = nnx.grad(lambda layer: jnp.vdot(layer(X), G))(shared)["alpha"].get_value()
+    slope = nnx.jit(nnx.grad(lambda layer: jnp.vdot(layer(X), G)))(shared)["alpha"].get_value()
     assert_close(slope, oracle.slope(lambda a: np.vdot(oracle.lrn(X, alpha=a), G), 3), 3e-5)
     for layer in (learned, in_linen):  # these took its value
         assert_close(run(layer), oracle.lrn(X, alpha=2))

@@ -1,0 +1,1 @@
+from tests.layers.conftest import compile_quickly as compile_quickly
