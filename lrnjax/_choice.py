@@ -56,9 +56,8 @@ def choose_implementation(
     public = FUNCTIONS[checks.one_of("function", function, FUNCTIONS)]
     request = make_request(kwargs.pop("implementation", None))
 
-    x_type = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    op = autodiff.describe(public, x_type, kwargs, args)
-    dtype = jax.eval_shape(lambda x: checks.array("x", x), x_type).dtype
+    dtype = checks.float_dtype("x", x.dtype)
+    op = autodiff.describe(public, jax.ShapeDtypeStruct(x.shape, dtype), kwargs, args)
     local = sharding.local_view(x, op.axes, _target(x, platform))
     return choose(op, jax.ShapeDtypeStruct(local.shape, dtype), local.target, request)
 

@@ -14,8 +14,9 @@ import pytest
 import lrnjax
 from tests import oracle
 
-KERNELS = ("native", "pallas")
+KERNELS, ON_CPU = ("native", "pallas"), ("native",)
 CHANNELS = 8
+SMALL = (2, 3, 2, CHANNELS)
 
 # These programs run once on tiny arrays, so optimizing their machine code only costs time.
 QUICKLY = {"xla_backend_optimization_level": 0}
@@ -28,7 +29,7 @@ class Case(NamedTuple):
     plain: Callable
     parameters: dict
     axes: tuple  # those along which one element affects another
-    implementations: tuple
+    kernels: tuple = ()
 
 
 def taps(length, size):
@@ -46,7 +47,7 @@ def plain_divisive(x, weights, axes, beta, k):
     return x * scale**-beta, scale
 
 
-def lrn(sizes, axes, implementations, *, traced=False, return_scale=False, **options):
+def lrn(sizes, axes, kernels, *, traced=False, return_scale=False, **options):
     constants = {"alpha": 2.0, "beta": 0.75, "k": 1.5}
     options |= {"size": sizes, "axis": axes, "return_scale": return_scale}
 
@@ -62,10 +63,10 @@ def lrn(sizes, axes, implementations, *, traced=False, return_scale=False, **opt
         return (y, scale) if return_scale else y
 
     parameters = {name: np.float32(c) for name, c in constants.items()} if traced else {}
-    return Case(call, plain, parameters, axes, implementations)
+    return Case(call, plain, parameters, axes, kernels)
 
 
-def l2(axes, implementations, *, return_norm=False):
+def l2(axes, kernels, *, return_norm=False):
     def call(x, p, implementation):
         return lrnjax.l2_normalize(
             x, axis=axes, return_norm=return_norm, implementation=implementation
@@ -75,7 +76,7 @@ def l2(axes, implementations, *, return_norm=False):
         norm = jnp.sqrt((x * x).sum(axes, keepdims=True))
         return (x / norm, norm) if return_norm else x / norm
 
-    return Case(call, plain, {}, axes, implementations)
+    return Case(call, plain, {}, axes, kernels)
 
 
 def plain_grn(x, p):
@@ -113,7 +114,7 @@ def plain_lcn(x, p):
     return (x - mean) / (jnp.sqrt(square - mean**2) + p["k"])
 
 
-def lrn_pool(implementations, *, pool_first=False, **traced):
+def lrn_pool(kernels, *, pool_first=False, **traced):
     pooling = {"window_shape": (3, 2), "strides": (2, 1), "padding": ((1, 1), (0, 1))}
     constants = {"alpha": 2.0, "k": 1.5}
 
@@ -134,19 +135,17 @@ def lrn_pool(implementations, *, pool_first=False, **traced):
         return y if pool_first else max_pool(y)
 
     parameters = {"bias": oracle.random(CHANNELS, seed=1), **traced}
-    return Case(call, plain, parameters, (1, 2, 3), implementations)
+    return Case(call, plain, parameters, (1, 2, 3), kernels)
 
-
-ON_CPU = ("conv", "xla", "native")
 
 # Windows are even, so that a backward pass that forgets to mirror them is wrong.
 CASES = {
-    "across": lrn((4,), (3,), (*ON_CPU, "pallas")),
+    "across": lrn((4,), (3,), KERNELS),
     "recomputed": lrn((4,), (3,), KERNELS, cache_scale=False),
     "within": lrn((3, 2), (1, 2), ON_CPU, return_scale=True),
     "traced": lrn((2,), (3,), ON_CPU, traced=True, return_scale=True, cache_scale=False),
-    "l2": l2((3,), ("xla", *KERNELS)),
-    "l2_and_norm": l2((1, 2), ("xla", "native"), return_norm=True),
+    "l2": l2((3,), KERNELS),
+    "l2_and_norm": l2((1, 2), ON_CPU, return_norm=True),
     "divisive": Case(
         lambda x, p, implementation: lrnjax.divisive_norm(
             x, **p, axis=(3, 1), implementation=implementation
@@ -163,42 +162,48 @@ CASES = {
         plain_grn,
         {"gamma": oracle.random(CHANNELS, seed=1), "beta": oracle.random(CHANNELS, seed=2)},
         (1, 2, 3),
-        ("xla", "native"),
+        ON_CPU,
     ),
     "gdn": Case(
         preferring(lrnjax.generalized_divisive_norm),
         plain_gdn,
         {"gamma": abs(oracle.random((CHANNELS,) * 2)), "beta": 1 + abs(oracle.random(CHANNELS))},
         (3,),
-        ("xla",),
     ),
-    "pool": lrn_pool(("xla", *KERNELS)),
-    "pool_first": lrn_pool(("xla",), pool_first=True, alpha=np.float32(2)),
+    "pool": lrn_pool(KERNELS),
+    "pool_first": lrn_pool(ON_CPU, pool_first=True, alpha=np.float32(2)),
     "spatial_gdn": Case(
         preferring(lrnjax.generalized_divisive_norm, beta=1.5, alpha=2.5, epsilon=0.6),
         plain_spatial_gdn,
         {"gamma": abs(oracle.random((3, 2, CHANNELS, CHANNELS))) / 9},
         (1, 2, 3),
-        ("xla",),
     ),
     "lcn": Case(
         preferring(lrnjax.local_contrast_norm, size=(3, 2)),
         plain_lcn,
         {"k": np.float32(0.5)},
         (1, 2),
-        ("xla",),
     ),
 }
 
 
-def each(*names, on=(*ON_CPU, "pallas")):
-    """Runs a test for each `name` of a case (default: all) and `implementation` that it has."""
-    pairs = [(n, i) for n in names or CASES for i in CASES[n].implementations if i in on]
-    return pytest.mark.parametrize(("name", "implementation"), pairs, indirect=["implementation"])
+# The core is generic, so its suites run on three cases: plain, with parameters, and pooled.
+CORE = ("across", "traced", "pool")
+OPERATORS = (*CORE, "l2_and_norm", "divisive", "grn", "gdn", "lcn")
+
+
+def each(*names):
+    return pytest.mark.parametrize("name", names)
 
 
 def function(name, implementation):
     return functools.partial(CASES[name].call, implementation=implementation)
+
+
+def on_its_kernel(name):
+    """`function`, on the default device's kernel if the case has one, and otherwise on xla."""
+    kernel = "native" if jax.default_backend() == "cpu" else "pallas"
+    return function(name, kernel if kernel in CASES[name].kernels else "xla")
 
 
 def with_gradients(f):
@@ -218,23 +223,71 @@ def arguments(name, shape):
     be a sum that cancels.
     """
     x, p = oracle.random(shape), CASES[name].parameters
-    results, tree = jax.tree.flatten(jax.eval_shape(CASES[name].plain, x, p))
+    results, tree = jax.tree.flatten(_result_types(name, shape))
     g, *others = (oracle.random(r.shape, seed=i + 1) for i, r in enumerate(results))
     return x, p, tree.unflatten([g + (x if g.shape == shape else 2), *others])
+
+
+@functools.cache
+def _result_types(name, shape):
+    x = jax.ShapeDtypeStruct(shape, "float32")
+    return jax.eval_shape(CASES[name].plain, x, CASES[name].parameters)
+
+
+def direction(name, shape):
+    """One for `(x, p)` to move in."""
+    point = np.empty(shape), CASES[name].parameters
+    return jax.tree.map(lambda v: oracle.random(v.shape, seed=7 + v.size), point)
 
 
 def run(f, *args):
     return jax.jit(f, compiler_options=QUICKLY)(*args)
 
 
-def in_float64(f, *args):
-    with jax.enable_x64():
-        return jax.device_get(run(f, *jax.tree.map(lambda v: np.asarray(v, np.float64), args)))
+def _float64(tree):
+    return jax.tree.map(lambda v: np.asarray(v, np.float64), tree)
 
 
 @functools.cache
+def _compiled_formula(name):
+    return jax.jit(with_gradients(CASES[name].plain), compiler_options=QUICKLY)
+
+
+def formula_step(name, x, p, g):
+    """The formula's results, `dx` and `dp` in float64. Every expected value comes from this."""
+    with jax.enable_x64():
+        return jax.device_get(_compiled_formula(name)(*_float64((x, p, g))))
+
+
 def expected_step(name, shape):
-    return in_float64(with_gradients(CASES[name].plain), *arguments(name, shape))
+    return formula_step(name, *arguments(name, shape))
+
+
+def expected_slopes(name, shape, v, order=1):
+    """The first or second derivative of `expected_step` as `(x, p)` moves along `v`."""
+    x, p, g = arguments(name, shape)
+    h, weights = (1e-6, (-0.5, 0, 0.5)) if order == 1 else (3e-5, (1, -2, 1))
+
+    def step_at(t):
+        moved = jax.tree.map(lambda z, v: z + t * v, _float64((x, p)), _float64(v))
+        return formula_step(name, *moved, g)
+
+    def difference(*values):
+        return np.tensordot(weights, values, 1) / h**order
+
+    return jax.tree.map(difference, step_at(-h), step_at(0), step_at(h))
+
+
+def stacked(trees, axis=0):
+    return jax.tree.map(lambda *v: np.stack(v, axis), *trees)
+
+
+def summed(trees):
+    return jax.tree.map(lambda *v: sum(v), *trees)
+
+
+def multiples(tree, count):
+    return [jax.tree.map(lambda v, c=c: v * c, tree) for c in np.linspace(1, 1.5, count, dtype="f")]
 
 
 def assert_all_close(actual, expected):

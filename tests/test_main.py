@@ -13,6 +13,7 @@ from lrnjax._ops.l2 import native
 def main(monkeypatch, capsys, needs_native):
     case = next(case for case in command._cases() if case.function == "l2_normalize")
     monkeypatch.setattr(command, "_cases", lambda: [case])
+    monkeypatch.setattr(command, "_SIDE", 3)
     monkeypatch.setattr("sys.argv", ["lrnjax"])
     return lambda: (command.main(), capsys.readouterr().out)
 

@@ -152,7 +152,7 @@ def float_dtype(name: str, dtype: np.dtype) -> np.dtype:
     if dtype not in _FLOATS:
         expected = "float16, bfloat16, float32, float64, an integer type or bool"
         raise TypeError(f"{name} must have dtype {expected}, got {dtype}")
-    return jax.dtypes.canonicalize_dtype(dtype)
+    return jnp.result_type(dtype)  # float64 follows `jax_explicit_x64_dtypes`
 
 
 def as_array(name: str, value: Any) -> jax.Array | np.ndarray:
@@ -177,7 +177,10 @@ def array(
 ) -> jax.Array:
     """A float array, of rank 1 or more unless it may be a `scalar`."""
     value = as_array(name, value)
-    dtype = float_dtype(name, value.dtype)
+    if isinstance(value, np.ndarray) and value.dtype == np.float64:
+        dtype = jnp.result_type(float)  # as in jax.numpy, it is not a request for float64
+    else:
+        dtype = float_dtype(name, value.dtype)
     if shape is not None and value.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {value.shape}")
     if value.ndim == 0 and not scalar:

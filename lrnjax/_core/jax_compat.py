@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.backend import get_default_device as default_device
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from lrnjax._core.op import Target
 
@@ -34,6 +34,16 @@ def like(
         sharding=aval.sharding.update(spec=jax.P()) if aval.sharding.mesh.manual_axes else None,
         manual_axis_type=aval.manual_axis_type,
     )
+
+
+def keeping_float64(arrays: Any) -> AbstractContextManager[Any]:
+    """Turns on 64-bit types if one of `arrays`, a pytree of arrays or their types, is float64.
+
+    JAX may run a rule after the caller's `enable_x64` block has ended. And with
+    `jax_explicit_x64_dtypes="allow"` alone, it would round NumPy's constants to float32.
+    """
+    wide = any(getattr(v, "dtype", None) == np.float64 for v in jax.tree.leaves(arrays))
+    return jax.enable_x64(True) if wide else nullcontext()
 
 
 def varying_axes(x: jax.Array) -> frozenset[Any]:
@@ -159,7 +169,8 @@ def define_lowering(primitive: Primitive, rule: Callable[..., Sequence[jax.Array
     def register(platform: str | None) -> None:
         def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
             target = _lowering_target(ctx, platform or ctx.module_context.platforms[0])
-            return mlir.lower_fun(lambda *xs: rule(target, *xs, **params))(ctx, *operands)
+            with keeping_float64(ctx.avals_in):
+                return mlir.lower_fun(lambda *xs: rule(target, *xs, **params))(ctx, *operands)
 
         mlir.register_lowering(primitive, lower, platform=platform)
 
@@ -218,6 +229,20 @@ def define_batching(primitive: Primitive, rule: Callable[..., Sequence[jax.Array
         return results, [0] * len(results)
 
     batching.fancy_primitive_batchers[primitive] = batch
+
+
+def define_dce(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(used, **params)` gives the results to keep, at least those used, and new parameters."""
+
+    def dce(used: list[bool], *others: Any) -> Any:
+        equation = others[-1]  # jax 0.12 passes one more argument before it
+        if not any(used):
+            return [False] * len(equation.invars), None
+        kept, params = rule(used, **equation.params)
+        results = list(itertools.compress(equation.outvars, kept))
+        return [True] * len(equation.invars), equation.replace(outvars=results, params=params)
+
+    partial_eval.dce_rules[primitive] = dce
 
 
 def _none_for_zero(tangents: Sequence[Any]) -> list[jax.Array | None]:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -122,8 +123,9 @@ def _inline(call: _Call, *operands: jax.Array) -> Arrays:
     op, x, _, _ = call.unflatten(operands)
     backend = differentiable_backend(op, call.request.name)
     run = functools.partial(_run, call, backend, _with_call(Target("any"), call))
-    types = _result_types(*map(jax.typeof, operands), call=call)
-    return sharding.partitioned_by_xla(_for_each_example(call, run), x, types)(*operands)
+    with jax_compat.keeping_float64(x):
+        types = _result_types(*map(jax.typeof, operands), call=call)
+        return sharding.partitioned_by_xla(_for_each_example(call, run), x, types)(*operands)
 
 
 def _lower(target: Target, *operands: jax.Array, call: _Call) -> Arrays:
@@ -195,6 +197,16 @@ def _batch(
     return _primitive.bind(*operands, call=call)
 
 
+def _drop_unused(used: Sequence[bool], *, call: _Call) -> tuple[Sequence[bool], dict[str, _Call]]:
+    """XLA cannot remove a kernel's unread results, such as the residuals under `checkpoint`."""
+    if call.step == "backward":
+        wrt = tuple(itertools.compress(call.wrt, used))
+        return used, {"call": dataclasses.replace(call, wrt=wrt)}
+    if call.step == "forward" and not any(used[1:]):
+        return used, {"call": dataclasses.replace(call, step="value")}
+    return [True] * len(used), {"call": call}
+
+
 @functools.partial(jax.jit, static_argnames=["call"])
 def _compiled(*operands: jax.Array, call: _Call) -> Arrays:
     return _primitive.bind(*operands, call=call)
@@ -210,3 +222,4 @@ jax_compat.define_lowering(_primitive, _lower)
 jax_compat.define_jvp(_primitive, _jvp)
 jax_compat.define_transpose(_primitive, _transpose)
 jax_compat.define_batching(_primitive, _batch)
+jax_compat.define_dce(_primitive, _drop_unused)

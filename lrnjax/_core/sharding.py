@@ -176,4 +176,5 @@ def run_ordinary(f: Callable[[T, jax.Array], jax.Array], call: T, x: jax.Array) 
         # A product moves it to the mesh too, and has a transpose.
         with jax.sharding.use_abstract_mesh(_mesh(x)):
             call = jax.tree.map(lambda v: v * jnp.ones(v.shape, v.dtype), call)
-    return partitioned_by_xla(f, x, jax.typeof(x))(call, x)
+    with jax_compat.keeping_float64(x):
+        return partitioned_by_xla(f, x, jax.typeof(x))(call, x)

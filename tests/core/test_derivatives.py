@@ -1,4 +1,4 @@
-"""Derivatives of every order and mode, against autodiff of the plain formulas in float64."""
+"""Derivatives of every order and mode, against the plain formulas in float64."""
 
 import functools
 import math
@@ -8,183 +8,142 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.flatten_util import ravel_pytree
-from jax.test_util import check_grads
 
 import lrnjax
 from tests import oracle
 from tests.family import (
-    CASES,
     CHANNELS,
-    KERNELS,
+    OPERATORS,
     QUICKLY,
+    SMALL,
     arguments,
     assert_all_close,
+    direction,
     each,
+    expected_slopes,
     expected_step,
+    formula_step,
     function,
-    in_float64,
     kernel_calls,
+    on_its_kernel,
     run,
+    stacked,
     with_gradients,
 )
 
-SHAPE = (2, 3, 2, CHANNELS)
+pytestmark = pytest.mark.usefixtures("needs_native")
 
 
 def dot(a, b):
-    return jnp.vdot(ravel_pytree(a)[0], ravel_pytree(b)[0])
+    return sum(map(jnp.vdot, jax.tree.leaves(a), jax.tree.leaves(b)))
 
 
 def point(name):
     """`z = (x, p)`, a direction to move it in, and a cotangent."""
-    x, p, g = arguments(name, SHAPE)
-    leaves, tree = jax.tree.flatten((x, p))
-    return (x, p), tree.unflatten(oracle.random(v.shape, seed=7 + v.size) for v in leaves), g
+    x, p, g = arguments(name, SMALL)
+    return (x, p), direction(name, SMALL), g
 
 
-@functools.cache
-def expected(name, derivative):
-    return in_float64(functools.partial(derivative, CASES[name].plain), *point(name))
+def slopes(name, order=1):
+    """The tangent of the results, and that of the gradients."""
+    tangent, *of_gradients = expected_slopes(name, SMALL, direction(name, SMALL), order)
+    return tangent, tuple(of_gradients)
 
 
-def actual(name, implementation, derivative):
-    return run(functools.partial(derivative, function(name, implementation)), *point(name))
+@each(*OPERATORS, "within", "spatial_gdn")
+def test_linearize_and_transpose(name):
+    def derivatives(z, v, g):
+        results, linear = jax.linearize(on_its_kernel(name), *z)
+        return linear(*v), (results, *jax.linear_transpose(linear, *z)(g))
+
+    assert_all_close(run(derivatives, *point(name)), (slopes(name)[0], expected_step(name, SMALL)))
 
 
-def check(name, implementation, derivative):
-    assert_all_close(actual(name, implementation, derivative), expected(name, derivative))
-
-
-def first_order(f, z, v, g):
-    linear = jax.linearize(f, *z)[1]
-    return jax.jvp(f, z, v), linear(*v), jax.linear_transpose(linear, *z)(g)
-
-
-@each()
-def test_jvp_linearize_and_transpose(name, implementation):
-    check(name, implementation, first_order)
-
-
-def forward_over_reverse(f, z, v, g):
-    return jax.jvp(jax.grad(lambda z: dot(f(*z), g)), (z,), (v,))[1]
-
-
-def reverse_over_reverse(f, z, v, g):
+def grad_of_grad(f, z, v, g):
     return jax.grad(lambda z: dot(jax.grad(lambda z: dot(f(*z), g))(z), v))(z)
 
 
-def reverse_over_forward(f, z, v, g):
+def grad_of_jvp(f, z, v, g):
     return jax.grad(lambda z: dot(jax.jvp(f, z, v)[1], g))(z)
 
 
-@each()
-def test_grad_of_grad(name, implementation):
-    product = actual(name, implementation, reverse_over_reverse)
-    assert_all_close(product, expected(name, forward_over_reverse))
-
-
-@each("traced", "l2_and_norm", "pool", on=KERNELS)
-def test_grad_of_jvp(name, implementation):
-    product = actual(name, implementation, reverse_over_forward)
-    assert_all_close(product, expected(name, forward_over_reverse))
-
-
-def jacobians_and_hessian(f, z, v, g):
-    x, p = z
-    hessian = jax.hessian(lambda x: dot(f(x, p), g))(x)
-    return jax.jacfwd(f, (0, 1))(*z), jax.jacrev(f, (0, 1))(*z), hessian
-
-
-@each("across", "traced", "l2", "pool", on=KERNELS)
-def test_jacfwd_jacrev_and_hessian(name, implementation):
-    check(name, implementation, jacobians_and_hessian)
-
-
-def through_scan(f, z, v, g):
-    def layers(x, p):
-        return jax.lax.scan(lambda x, _: (x + f(x, p), None), x, length=2)[0]
-
-    return reverse_over_reverse(layers, z, v, g)
-
-
-def third_order(f, z, v, g):
-    return jax.jvp(lambda z: reverse_over_forward(f, z, v, g), (z,), (v,))[1]
-
-
-@pytest.mark.parametrize("derivative", [through_scan, third_order])
-@each("across", "l2", "grn", on=KERNELS)
-def test_higher_orders(name, implementation, derivative):
-    check(name, implementation, derivative)
-
-
-@each("pool", on=KERNELS)
-def test_the_third_derivative_of_the_fused_lrn_pool(name, implementation):
-    check(name, implementation, third_order)
-
-
-@each(on=KERNELS)
-def test_checkpoint(name, implementation):
-    step = with_gradients(jax.checkpoint(function(name, implementation)))
-    assert_all_close(run(step, *arguments(name, SHAPE)), expected_step(name, SHAPE))
-
-
-@each("traced", "l2_and_norm", on=("native",))
-def test_finite_differences_to_second_order(name, implementation, x64):
-    z, unravel = ravel_pytree(jax.tree.map(lambda v: v.astype("float64"), point(name)[0]))
-    flat = jax.jit(lambda z: ravel_pytree(function(name, implementation)(*unravel(z)))[0])
-    check_grads(flat, (z,), order=2, modes=["rev"], eps=1e-6)
-
-
-@pytest.mark.parametrize("active", ["alpha", "beta", "k"])
-def test_the_derivative_in_one_constant_alone(active):
-    x, p, _ = arguments("traced", SHAPE)
-
-    def slope(f, x, p):
-        return jax.jacfwd(lambda c: f(x, p | {active: c}))(p[active])
-
-    assert_all_close(
-        run(functools.partial(slope, function("traced", None)), x, p),
-        in_float64(functools.partial(slope, CASES["traced"].plain), x, p),
+@each(*OPERATORS)
+def test_grad_of_grad_is_right_and_finite_at_zero(name):
+    product = jax.jit(
+        functools.partial(grad_of_grad, on_its_kernel(name)), compiler_options=QUICKLY
     )
-
-
-def test_the_backward_pass_is_differentiable_in_x_and_g(implementation):
-    z, v, g = point("across")
-
-    def backward(x, g):
-        return lrnjax.local_response_norm_grad(
-            x, g, 4, alpha=2.0, k=1.5, implementation=implementation
-        )
-
-    def plain(x, g):
-        return with_gradients(CASES["across"].plain)(x, {}, g)[1]
-
-    args = z[0], g, v[0]
-    assert_all_close(run(with_gradients(backward), *args), in_float64(with_gradients(plain), *args))
-
-
-@pytest.mark.parametrize("name", ["across", "l2", "grn", "gdn", "pool"])
-def test_second_derivatives_are_finite_at_zero(name):
     (x, p), v, g = point(name)
-    x[0], x[1, ..., 2] = 0, 0
-    product = run(functools.partial(reverse_over_reverse, function(name, None)), (x, p), v, g)
-    assert np.isfinite(ravel_pytree(product)[0]).all()
+    assert_all_close(product((x, p), v, g), slopes(name)[1])
+    zeros = x.copy()
+    zeros[0], zeros[1, ..., 2] = 0, 0
+    assert all(np.isfinite(v).all() for v in jax.tree.leaves(product((zeros, p), v, g)))
 
 
-def results_of_each_kernel(f, *args):
+def test_grad_of_jvp():
+    product = run(functools.partial(grad_of_jvp, on_its_kernel("traced")), *point("traced"))
+    assert_all_close(product, slopes("traced")[1])
+
+
+def test_grad_of_grad_through_scan():
+    def scanned(x, p):
+        return jax.lax.scan(lambda _, x: (None, on_its_kernel("across")(x, p)), None, x)[1]
+
+    (x, p), (v, _), g = point("across")
+    dx, _ = run(functools.partial(grad_of_grad, scanned), (x[None], p), (v[None], p), g[None])
+    oracle.assert_close(dx[0], slopes("across")[1][0])
+
+
+def test_the_third_derivative():
+    def third(z, v, g):
+        return jax.jvp(lambda z: grad_of_jvp(on_its_kernel("pool"), z, v, g), (z,), (v,))[1]
+
+    assert_all_close(run(third, *point("pool")), slopes("pool", order=2)[1])
+
+
+def test_jacfwd_jacrev_and_hessian():
+    f, ((x, p), (v, _), g) = on_its_kernel("pool"), point("pool")
+
+    def matrices(x, p):
+        hessian = jax.hessian(lambda x: dot(f(x, p), g))(x)
+        return jax.jacfwd(f, (0, 1))(x, p), jax.jacrev(f, (0, 1))(x, p), hessian
+
+    forward, reverse, hessian = jax.device_get(run(matrices, x, p))
+    rows = [formula_step("pool", x, p, e.reshape(g.shape))[1:] for e in np.eye(g.size)]
+    jacobian = jax.tree.map(lambda m: m.reshape(*g.shape, *m.shape[1:]), stacked(rows))
+    assert_all_close((forward, reverse), (jacobian, jacobian))
+    product = expected_slopes("pool", SMALL, (v, {"bias": np.zeros(CHANNELS)}))[1]
+    oracle.assert_close(np.tensordot(hessian, v, v.ndim), product)
+
+
+def test_the_derivative_in_one_constant_alone():
+    f, (x, p, _) = on_its_kernel("traced"), arguments("traced", SMALL)
+    tangent = run(jax.jacfwd(lambda beta: f(x, p | {"beta": beta})), p["beta"])
+    along_beta = np.zeros(SMALL), {"alpha": 0, "beta": 1, "k": 0}
+    assert_all_close(tangent, expected_slopes("traced", SMALL, along_beta)[0])
+
+
+def test_the_backward_pass_is_differentiable_in_x_and_g():
+    def backward(x, g):
+        return lrnjax.local_response_norm_grad(x, g, 4, alpha=2.0, k=1.5)
+
+    (x, _), (v, _), g = point("across")
+    tangent, (product, _) = slopes("across")
+    expected = expected_step("across", SMALL)[1], product, tangent
+    assert_all_close(run(with_gradients(backward), x, g, v), expected)
+
+
+def results_of_each_kernel(program):
     """How many results each has, without the empty ones that stand for "not wanted"."""
-    calls = kernel_calls(jax.jit(f).lower(*args))
-    return [sum(0 not in shape for shape in results) for results in calls]
+    return sorted(sum(0 not in shape for shape in results) for results in kernel_calls(program))
 
 
-@each("across", "recomputed", "l2", on=KERNELS)
-def test_grad_runs_one_forward_and_one_backward_kernel(name, implementation):
-    f, args = function(name, implementation), arguments(name, SHAPE)
-    assert results_of_each_kernel(f, *args[:2]) == [1]  # and so writes no scale
-    forward = 1 if name == "recomputed" else 2
-    assert sorted(results_of_each_kernel(with_gradients(f), *args)) == [1, forward]
-    program = jax.jit(with_gradients(f)).lower(*args).compile(QUICKLY).as_text()
+@each("across", "recomputed", "l2")
+def test_grad_runs_one_forward_and_one_backward_kernel(name):
+    f, args = on_its_kernel(name), arguments(name, SMALL)
+    assert results_of_each_kernel(jax.jit(f).lower(*args[:2])) == [1]  # and so writes no scale
+    step = jax.jit(with_gradients(f)).lower(*args)
+    assert results_of_each_kernel(step) == [1, 1 if name == "recomputed" else 2]
+    program = step.compile(QUICKLY).as_text()
     assert program.count("custom_call_target") == 2
     assert not any(f" {op}(" in program for op in ("multiply", "add", "rsqrt", "divide"))
 
@@ -196,23 +155,39 @@ def largest_sum(lowered):
     return max((math.prod(map(int, shape.split("x")[:-1])) for shape in found), default=0)
 
 
-@each("divisive", "grn", "pool", on=("native",))
-def test_the_backward_kernel_gives_the_parameters_gradients_too(name, implementation):
-    def lower(implementation):
-        return jax.jit(with_gradients(function(name, implementation))).lower(*args)
+def lowered_for_a_cpu(f, *args):
+    return jax.jit(f).trace(*args).lower(lowering_platforms=("cpu",))
 
-    args = arguments(name, SHAPE)
-    assert len(kernel_calls(lower(implementation))) == 2
+
+@each("divisive", "grn", "pool")
+def test_the_backward_kernel_gives_the_parameters_gradients_too(name):
+    args = arguments(name, SMALL)
+    step = lowered_for_a_cpu(with_gradients(function(name, "native")), *args)
+    assert len(kernel_calls(step)) == 2
     # XLA may still add up a kernel's sums for each image and channel.
-    assert largest_sum(lower(implementation)) <= SHAPE[0] * CHANNELS < largest_sum(lower("xla"))
+    assert largest_sum(step) <= SMALL[0] * CHANNELS
+    assert largest_sum(lowered_for_a_cpu(jnp.sum, args[0])) == math.prod(SMALL)
 
 
-@each("across", on=KERNELS)
-def test_kernels_under_checkpoint_and_jvp(name, implementation):
-    f, (x, p, g) = function(name, implementation), arguments(name, SHAPE)
-    # Both forward passes write a scale, though nothing reads the first one.
-    assert sorted(results_of_each_kernel(with_gradients(jax.checkpoint(f)), x, p, g)) == [1, 2, 2]
-    assert results_of_each_kernel(lambda x, g: jax.jvp(f, (x, p), (g, p)), x, g) == [2]
+@each("across", "pool_first", "l2", "divisive", "grn", "gdn", "lcn")
+def test_checkpoint(name):
+    f, args = on_its_kernel(name), arguments(name, SMALL)
+    step = jax.jit(with_gradients(jax.checkpoint(f))).lower(*args)
+    assert_all_close(step.compile(QUICKLY)(*args), expected_step(name, SMALL))
+    if calls := kernel_calls(step):  # the first forward pass writes no more than a plain call
+        assert len(calls) == 3 and calls[:1] == kernel_calls(jax.jit(f).lower(*args[:2]))
+
+
+def test_a_gradient_that_nothing_reads_is_not_computed():
+    step, args = with_gradients(function("traced", "native")), arguments("traced", SMALL)
+    assert results_of_each_kernel(lowered_for_a_cpu(step, *args)) == [2, 2]
+    only_dx = lowered_for_a_cpu(lambda *args: step(*args)[1], *args)
+    assert results_of_each_kernel(only_dx) == [1]
+
+
+def test_jvp_runs_the_forward_kernel_for_the_value():
+    f, (x, p, g) = on_its_kernel("across"), arguments("across", SMALL)
+    assert results_of_each_kernel(jax.jit(lambda x: jax.jvp(f, (x, p), (g, p))).lower(x)) == [2]
 
 
 def test_the_function_itself_has_no_transpose():

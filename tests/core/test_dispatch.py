@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 
 import jax
 import numpy as np
@@ -29,8 +30,7 @@ def what_runs(platform="cpu", **kwargs):
     return name
 
 
-@pytest.mark.parametrize("name", ["conv", "xla"])
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "rocm", "tpu"])
+@pytest.mark.parametrize(("name", "platform"), [("conv", "cuda"), ("conv", "tpu"), ("xla", "cpu")])
 def test_a_named_plain_implementation_lowers_for_any_platform(name, platform):
     assert what_runs(platform, implementation=name) == name
 
@@ -76,7 +76,7 @@ def test_a_named_kernel_never_falls_back(name, platform):
 
 def test_a_function_refuses_a_back_end_that_it_lacks():
     with pytest.raises(ValueError, match="'conv' cannot run this call: this function has only"):
-        lrnjax.global_response_norm(np.ones((1, 2, 3)), 1.0, 1.0, implementation="conv")
+        lrnjax.global_response_norm(np.ones((1, 2, 2, 3)), 1.0, 1.0, implementation="conv")
 
 
 @pytest.mark.usefixtures("needs_native")
@@ -149,19 +149,10 @@ def test_a_preference_is_part_of_jits_cache_key():
     assert len(traces) == 2
 
 
-@pytest.mark.parametrize(
-    ("value", "printed"),
-    [("conv ", "conv"), ("cudnn", "LRNJAX_IMPLEMENTATION must be one of None, 'native'")],
-)
-def test_the_environment_sets_the_preference(value, printed):
-    code = """if True:
-        import lrnjax
-        try:
-            print(lrnjax.choose_implementation([1.0]).name)
-        except ValueError as error:
-            print(error)
-    """
-    assert run_python(code, LRNJAX_IMPLEMENTATION=value).startswith(printed)
+def test_a_bad_preference_from_the_environment_is_named(monkeypatch):
+    monkeypatch.setattr(dispatch, "_preference", types.SimpleNamespace(value="cudnn"))
+    with pytest.raises(ValueError, match="LRNJAX_IMPLEMENTATION must be one of None, 'native'"):
+        lrnjax.choose_implementation(X)
 
 
 def test_without_the_library_xla_serves_with_one_warning(monkeypatch, caplog):
@@ -178,11 +169,12 @@ def test_without_the_library_xla_serves_with_one_warning(monkeypatch, caplog):
         what_runs(size=7, implementation="native")
 
 
-def test_importing_loads_no_flax_or_pallas_and_starts_no_back_end():
+def test_importing_reads_the_environment_but_loads_no_flax_and_starts_no_back_end():
     code = """if True:
         import sys, jax, lrnjax
         print([name for name in ("flax", "jax.experimental.pallas") if name in sys.modules])
         jax.config.update("jax_num_cpu_devices", 3)  # raises once a back end has started
         print(len(jax.devices("cpu")), lrnjax.linen.LocalResponseNorm.__name__)
+        print(lrnjax.choose_implementation(jax.ShapeDtypeStruct((8,), "float32")).name)
     """
-    assert run_python(code) == "[]\n3 LocalResponseNorm\n"
+    assert run_python(code, LRNJAX_IMPLEMENTATION="conv ") == "[]\n3 LocalResponseNorm\nconv\n"

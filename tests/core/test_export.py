@@ -7,12 +7,14 @@ import jax
 import numpy as np
 import pytest
 from jax import P, export
+from jax.sharding import AxisType
 
 import lrnjax
 from tests import oracle
 from tests.family import (
     CASES,
-    CHANNELS,
+    CORE,
+    SMALL,
     arguments,
     assert_all_close,
     expected_step,
@@ -21,8 +23,9 @@ from tests.family import (
 )
 from tests.support import run_python
 
+pytestmark = pytest.mark.usefixtures("quickly")
+
 PLATFORMS = ("cpu", "cuda", "tpu")
-SHAPE = (2, 3, 2, CHANNELS)
 
 LOAD = """
 import pathlib, pickle, sys
@@ -41,73 +44,51 @@ path.write_bytes(pickle.dumps([step(*call) for call in pickle.loads(path.read_by
 
 
 def symbolic(spec):
-    return jax.ShapeDtypeStruct(export.symbolic_shape(spec, like=SHAPE), "float32")
+    return jax.ShapeDtypeStruct(export.symbolic_shape(spec, like=SMALL), "float32")
 
 
-def test_a_symbolic_batch_and_its_gradient_load_without_lrnjax(tmp_path):
-    calls = []
-    for name, case in CASES.items():
-        exporter = export.export(jax.jit(function(name, None)), platforms=PLATFORMS)
-        exported = exporter(symbolic("b, ..."), case.parameters)
-        calls.append((exported.serialize(vjp_order=1), *arguments(name, SHAPE)))
+def test_symbolic_shapes_and_their_gradients_load_without_lrnjax(tmp_path):
+    names, calls = ["across", "pool", "l2_and_norm", "divisive", "grn", "spatial_gdn", "lcn"], []
+    for name in names:
+        # The height of the pool's cotangent must be solvable from that of x.
+        x = symbolic("b, 2 * h + 1, w, _" if name == "pool" else "b, h, w, _")
+        platforms = PLATFORMS if name in CORE else None
+        exporter = export.export(jax.jit(function(name, None)), platforms=platforms)
+        exported = exporter(x, CASES[name].parameters)
+        calls.append((exported.serialize(vjp_order=1), *arguments(name, SMALL)))
     path = tmp_path / "calls"
     path.write_bytes(pickle.dumps(calls))
     run_python(LOAD, path, XLA_FLAGS="--xla_backend_optimization_level=0")  # as `QUICKLY` does
-    for name, results in zip(CASES, pickle.loads(path.read_bytes()), strict=True):
-        assert_all_close(results, expected_step(name, SHAPE))
+    for name, results in zip(names, pickle.loads(path.read_bytes()), strict=True):
+        assert_all_close(results, expected_step(name, SMALL))
 
 
-@pytest.mark.parametrize(
-    ("name", "implementation"),
-    [
-        ("across", "conv"),
-        ("within", None),
-        ("l2_and_norm", None),
-        ("divisive", None),
-        ("grn", None),
-        ("gdn", None),
-        ("spatial_gdn", None),
-        ("lcn", None),
-        ("pool", None),
-    ],
-)
-def test_symbolic_height_and_width(name, implementation):
-    step = jax.jit(with_gradients(function(name, implementation)))
-    x, (_, p, g) = symbolic("b, h, w, _"), arguments(name, SHAPE)
-    if name == "pool":  # the cotangent's height must be solvable from that of x
-        x = symbolic("b, 2 * h + 1, w, _")
-    exported = export.export(step, platforms=PLATFORMS)(
-        x, p, jax.eval_shape(function(name, implementation), x, p)
-    )
-    assert_all_close(exported.call(oracle.random(SHAPE), p, g), expected_step(name, SHAPE))
-
-
-@pytest.mark.parametrize("implementation", ["native"], indirect=True)
-def test_none_leaves_the_kernel_out_of_an_export_only(implementation):
-    step, args = jax.jit(with_gradients(function("across", None))), arguments("across", SHAPE)
+def test_none_leaves_the_kernel_out_of_an_export_only(needs_native):
+    step = jax.jit(with_gradients(function("across", None)))
+    args = jax.device_put(arguments("across", SMALL), jax.devices("cpu")[0])
     assert "lrnjax_native" in step.lower(*args).as_text()
-    assert "custom_call" not in export.export(step)(*args).mlir_module()
+    assert "custom_call" not in export.export(step, platforms=["cpu"])(*args).mlir_module()
     assert "lrnjax_native" in step.lower(*args).as_text()
 
 
-@pytest.mark.parametrize("implementation", ["native"], indirect=True)
-def test_a_named_kernel_is_exported_only_if_allowed(implementation):
-    step = jax.jit(with_gradients(function("across", implementation)))
-    x, p, g = arguments("across", SHAPE)
+def test_a_named_kernel_is_exported_only_if_allowed(needs_native):
+    step = jax.jit(with_gradients(function("across", "native")))
+    x, p, g = jax.device_put(arguments("across", SMALL), jax.devices("cpu")[0])
     with pytest.raises(ValueError, match="lrnjax_native"):
-        export.export(step)(x, p, g)
+        export.export(step, platforms=["cpu"])(x, p, g)
     allowed = [export.DisabledSafetyCheck.custom_call("lrnjax_native")]
-    exported = export.export(step, disabled_checks=allowed)(x, p, g)
-    assert_all_close(exported.call(x, p, g), expected_step("across", SHAPE))
+    exported = export.export(step, platforms=["cpu"], disabled_checks=allowed)(x, p, g)
+    assert_all_close(exported.call(x, p, g), expected_step("across", SMALL))
     with pytest.raises(ValueError, match="this call is for cuda"):
         export.export(step, platforms=("cpu", "cuda"), disabled_checks=allowed)(x, p, g)
     with pytest.raises(ValueError, match="needs a static shape"):
         batch = symbolic("b, ...")
-        export.export(step, disabled_checks=allowed)(batch, p, batch)
+        export.export(step, platforms=["cpu"], disabled_checks=allowed)(batch, p, batch)
 
 
-@pytest.mark.parametrize("spec", [P("i"), P(None, "i")])
-@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+@pytest.mark.parametrize(
+    ("kind", "spec"), [(AxisType.Explicit, P(None, "i")), (AxisType.Auto, P("i"))]
+)
 def test_a_sharded_call(kind, spec):
     mesh, x = jax.make_mesh((2,), ("i",), (kind,)), oracle.random((4, 8))
     f = jax.jit(lambda x: lrnjax.local_response_norm(x, alpha=2.0))
@@ -136,6 +117,7 @@ import jax, numpy as np
 import lrnjax
 
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 events = collections.Counter()

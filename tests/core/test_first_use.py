@@ -20,7 +20,7 @@ from lrnjax._ops.lrn import native
 from tests import oracle
 from tests.family import kernel_calls
 
-pytestmark = pytest.mark.usefixtures("needs_native")
+pytestmark = pytest.mark.usefixtures("needs_native", "quickly")
 
 X = oracle.random((2, 3, 16))
 RIGHT_FORWARD, RIGHT_BACKWARD = native.forward, native.backward
@@ -153,8 +153,9 @@ CONTEXTS = {
 }
 
 
-@pytest.mark.parametrize("right", [True, False], ids=["right", "wrong"])
-@pytest.mark.parametrize("context", CONTEXTS)
+@pytest.mark.parametrize(
+    ("context", "right"), [*((name, True) for name in CONTEXTS), ("eager", False), ("pmap", False)]
+)
 def test_the_check_runs_in_any_context(checks, monkeypatch, context, right):
     shapes = []
 

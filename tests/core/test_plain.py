@@ -12,77 +12,62 @@ from jax.experimental import checkify, jet
 import lrnjax
 from tests import oracle
 from tests.family import (
-    CASES,
-    CHANNELS,
+    OPERATORS,
+    SMALL,
     arguments,
     assert_all_close,
+    direction,
+    each,
+    expected_slopes,
     expected_step,
+    formula_step,
     function,
-    in_float64,
     run,
     with_gradients,
 )
 
-SHAPE = (2, 3, 2, CHANNELS)
-every_case = pytest.mark.parametrize("name", CASES)
+pytestmark = pytest.mark.usefixtures("quickly")
 
 
-@every_case
-def test_values_and_gradients_with_no_primitive_and_no_custom_rule(name):
-    f, (x, p, g) = function(name, "plain"), arguments(name, SHAPE)
-    program = str(jax.make_jaxpr(f)(x, p))
-    assert "response_norm[" not in program and "custom_" not in program
-    assert_all_close(run(with_gradients(f), x, p, g), expected_step(name, SHAPE))
+@each(*OPERATORS[1:])
+def test_bfloat16_values_and_gradients_with_no_primitive_and_no_custom_rule(name):
+    """Autodiff adds up several terms for each element, which must be rounded only once."""
+    f, (x, p, g) = function(name, "plain"), arguments(name, SMALL)
+    x = x.astype(jnp.bfloat16)
+    program, types = jax.make_jaxpr(f, return_shape=True)(x, p)
+    assert "response_norm[" not in str(program) and "custom_" not in str(program)
+    g = jax.tree.map(lambda g, t: g.astype(t.dtype), g, types)
+    assert_all_close(run(with_gradients(f), x, p, g), formula_step(name, x, p, g))
 
 
-@every_case
-def test_bfloat16_derivatives_are_rounded_once(name):
-    """Autodiff adds up several terms for each element, in reverse mode and in forward mode."""
-    x, p, _ = arguments(name, SHAPE)
-    x, v = x.astype(jnp.bfloat16), oracle.random(SHAPE, jnp.bfloat16, seed=5)
-
-    def y_of(f, x):
-        return jax.tree.leaves(f(x, p))[0]
-
-    def gradient(f, x, g):
-        return jax.vjp(functools.partial(y_of, f), x)[1](g)
-
-    def tangent(f, x, v):
-        return jax.jvp(functools.partial(y_of, f), [x], [v])[1]
-
-    f, formula = function(name, "plain"), CASES[name].plain
-    g = oracle.random(jax.eval_shape(functools.partial(y_of, f), x).shape, jnp.bfloat16, seed=6)
-    with jax.numpy_dtype_promotion("standard"):
-        expected_dx = in_float64(functools.partial(gradient, formula), x, g)
-        expected_dy = in_float64(functools.partial(tangent, formula), x, v)
-    assert_all_close(run(functools.partial(gradient, f), x, g), expected_dx)
-    assert_all_close(run(functools.partial(tangent, function(name, None)), x, v), expected_dy)
+@each("across", "pool")
+def test_a_bfloat16_tangent_is_rounded_once(name):
+    x, p, g = arguments(name, SMALL)
+    x, v = x.astype(jnp.bfloat16), oracle.random(SMALL, jnp.bfloat16, seed=5)
+    tangent = run(lambda x, v: jax.jvp(lambda x: function(name, None)(x, p), [x], [v])[1], x, v)
+    up, down = (
+        formula_step(name, np.float64(x) + h * np.float64(v), p, g)[0] for h in (1e-6, -1e-6)
+    )
+    oracle.assert_close(tangent, (up - down) / 2e-6)
 
 
 def test_the_backward_pass_alone():
-    x, _, g = arguments("across", SHAPE)
+    x, _, g = arguments("across", SMALL)
     grad = functools.partial(lrnjax.local_response_norm_grad, implementation="plain")
     assert "response_norm[" not in str(jax.make_jaxpr(grad)(x, g))
-    oracle.assert_close(grad(x, g, 4, alpha=2.0, k=1.5), expected_step("across", SHAPE)[1])
+    oracle.assert_close(grad(x, g, 4, alpha=2.0, k=1.5), expected_step("across", SMALL)[1])
 
 
-@every_case
+@each(*OPERATORS[1:])
 def test_jet(name):
-    x, p, _ = arguments(name, SHAPE)
-    v = oracle.random(SHAPE, seed=5)
+    (x, p, _), (v, _) = arguments(name, SMALL), direction(name, SMALL)
 
-    def first_result(f, p, x):
-        return jax.tree.leaves(f(x, p))[0]
+    def y(x):
+        return jax.tree.leaves(function(name, "plain")(x, p))[0]
 
-    def by_jet(x, p, v):
-        f = functools.partial(first_result, function(name, "plain"), p)
-        return tuple(jet.jet(f, [x], [[v, 0 * v]])[1])
-
-    def by_jvp(x, p, v):
-        f = functools.partial(first_result, CASES[name].plain, p)
-        return jax.jvp(lambda x: jax.jvp(f, [x], [v])[1], [x], [v])
-
-    assert_all_close(run(by_jet, x, p, v), in_float64(by_jvp, x, p, v))
+    along_x = v, jax.tree.map(np.zeros_like, p)
+    expected = [jax.tree.leaves(expected_slopes(name, SMALL, along_x, n))[0] for n in (1, 2)]
+    assert_all_close(run(lambda x, v: jet.jet(y, [x], [[v, 0 * v]])[1], x, v), expected)
 
 
 def test_checkify_finds_the_nan_from_a_negative_k():

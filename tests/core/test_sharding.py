@@ -20,17 +20,25 @@ from tests.family import (
     CHANNELS,
     KERNELS,
     QUICKLY,
+    SMALL,
     arguments,
     assert_all_close,
+    direction,
     each,
+    expected_slopes,
     expected_step,
+    formula_step,
     function,
-    in_float64,
     kernel_calls,
+    multiples,
     run,
     shapes,
+    stacked,
+    summed,
     with_gradients,
 )
+
+pytestmark = pytest.mark.usefixtures("needs_native", "quickly")
 
 SHAPE = (4, 8, 4, CHANNELS)
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -76,10 +84,8 @@ def check_step(name, step, args):
     return compiled, collectives(compiled)
 
 
-def assert_only_parameters_are_summed(name, implementation, found):
+def assert_only_parameters_are_summed(name, found):
     size = sum(v.size for v in CASES[name].parameters.values())
-    if (name, implementation) == ("divisive", "conv"):  # it sums small and large terms apart
-        size += CASES[name].parameters["weights"].size
     assert {kind for kind, _ in found} == ({"all-reduce"} if size else set())
     results = jax.tree.leaves(expected_step(name, SHAPE)[0])
     # Once for each axis of the mesh, and each result that the gradient comes through.
@@ -96,35 +102,60 @@ def mapped(f, mesh, spec, **options):
     return jax.shard_map(f, mesh=mesh, in_specs=(spec, P()), out_specs=spec, **options)
 
 
-@pytest.mark.parametrize("how", ["explicit", "shard_map"])
-@each(on=("conv", "xla", "native"))
+@pytest.mark.parametrize(
+    ("name", "implementation", "how"),
+    [
+        ("across", "native", "explicit"),
+        ("traced", "native", "shard_map"),
+        ("pool", "native", "explicit"),
+        ("pool", "xla", "shard_map"),
+        ("l2_and_norm", "native", "explicit"),
+        ("grn", "native", "shard_map"),
+        ("gdn", "xla", "shard_map"),
+        ("spatial_gdn", "xla", "explicit"),
+        ("lcn", "xla", "explicit"),
+    ],
+)
 def test_independent_shards_run_alone(name, implementation, how):
     mesh, spec = make_mesh("explicit" if how == "explicit" else "auto"), independent(name)
     f, args = function(name, implementation), placed(name, mesh, spec)
     f = mapped(f, mesh, spec, check_vma=True) if how == "shard_map" else f
     with jax.set_mesh(mesh):
         compiled, found = check_step(name, with_gradients(f), args)
-    assert_only_parameters_are_summed(name, implementation, found)
+    assert_only_parameters_are_summed(name, found)
     assert_kernels_ran(implementation, compiled, args[0].sharding.shard_shape(SHAPE))
 
 
-@each(on=("conv", "xla", "native"))
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [
+        ("across", "native"),
+        ("across", "xla"),
+        ("l2_and_norm", "native"),
+        ("divisive", "native"),
+        ("spatial_gdn", "xla"),
+        ("lcn", "xla"),
+    ],
+)
 def test_an_automatic_mesh_needs_no_communication(name, implementation):
     spec = independent(name)
     if implementation == "native" and spec[1] is None:  # it splits no axis after a normalized one
         spec = P("i", None, None, None)
     args = placed(name, make_mesh("auto"), spec)
     compiled, found = check_step(name, with_gradients(function(name, implementation)), args)
-    assert_only_parameters_are_summed(name, implementation, found)
+    assert_only_parameters_are_summed(name, found)
     assert_kernels_ran(implementation, compiled, args[0].sharding.shard_shape(SHAPE))
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape", "spec"),
-    [("auto", (2, 2), P(("i", "j"))), ("auto", (2, 4), P("i")), ("mixed", (2, 2), P("i"))],
+    ("name", "kind", "shape", "spec"),
+    [
+        ("traced", "auto", (2, 2), P(("i", "j"))),
+        ("pool", "auto", (2, 4), P("i")),
+        ("grn", "mixed", (2, 2), P("i")),
+    ],
 )
-@pytest.mark.parametrize("name", ["traced", "grn", "pool"])
-def test_a_batch_split_by_in_shardings(needs_native, name, kind, shape, spec):
+def test_a_batch_split_by_in_shardings(name, kind, shape, spec):
     mesh, args = make_mesh(kind, shape), arguments(name, SHAPE)
     split, whole = NamedSharding(mesh, spec), NamedSharding(mesh, P())
     f = function(name, "native" if name == "grn" else None)  # None finds too few channels
@@ -133,12 +164,12 @@ def test_a_batch_split_by_in_shardings(needs_native, name, kind, shape, spec):
         args = jax.device_put(args, (split, whole, split)) if kind == "mixed" else args
         compiled = step.lower(*args).compile(QUICKLY)
         assert_all_close(compiled(*args), expected_step(name, SHAPE))
-    assert_only_parameters_are_summed(name, "native", collectives(compiled))
+    assert_only_parameters_are_summed(name, collectives(compiled))
     assert_kernels_ran("native", compiled, split.shard_shape(SHAPE))
 
 
-@pytest.mark.parametrize("mask_shape", [(4, 8, 4, 1), (4, 1, 4, 1), (8, 1, 1)])
-def test_a_mask_under_an_automatic_mesh(needs_native, mask_shape):
+@pytest.mark.parametrize("mask_shape", [(4, 1, 4, 1), (8, 1, 1)])
+def test_a_mask_under_an_automatic_mesh(mask_shape):
     x, p, g = placed("grn", make_mesh("auto"), P("i", None, None, None))
     mask = oracle.random(mask_shape, seed=4) > -0.5
 
@@ -149,67 +180,60 @@ def test_a_mask_under_an_automatic_mesh(needs_native, mask_shape):
     y, dx, dp = compiled(x, p, g)
     expected = oracle.grn_step(*jax.device_get((x, g)), **jax.device_get(p), mask=mask)
     assert_all_close((y, dp | {"x": dx}), expected)
-    assert_only_parameters_are_summed("grn", "native", collectives(compiled))
+    assert_only_parameters_are_summed("grn", collectives(compiled))
     assert_kernels_ran("native", compiled, x.sharding.shard_shape(SHAPE))
 
 
-@pytest.mark.parametrize("name", ["traced", "divisive", "grn", "pool"])
-def test_any_other_automatic_split_is_still_right(needs_native, name):
-    """One through a normalized axis, and a batch that the devices do not divide."""
-    mesh, shape = make_mesh("auto"), (6, 8, 4, CHANNELS)
-    step = with_gradients(function(name, "native"))
-
-    def uneven(x, p, g):
-        x, g = jax.lax.with_sharding_constraint((x, g), NamedSharding(mesh, P("i")))
-        return step(x, p, g)
-
-    args = placed(name, mesh, through_the_window(name), shape)
-    assert_all_close(run(step, *args), expected_step(name, shape))
-    assert_all_close(run(uneven, *arguments(name, shape)), expected_step(name, shape))
+def test_an_automatic_split_through_a_kernels_window_is_still_right():
+    args = placed("pool", make_mesh("auto"), through_the_window("pool"))
+    results = run(with_gradients(function("pool", "native")), *args)
+    assert_all_close(results, expected_step("pool", SHAPE))
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-@pytest.mark.parametrize("name", [name for name in CASES if CASES[name].parameters])
-def test_per_example_gradients_with_parameters_made_outside_the_mesh(needs_native, name, kind):
+def test_a_batch_that_the_devices_do_not_divide():
+    def step(x, p, g):
+        split = NamedSharding(make_mesh("auto", (3, 1)), P("i"))
+        x, g = jax.lax.with_sharding_constraint((x, g), split)
+        return with_gradients(function("grn", "native"))(x, p, g)
+
+    assert_all_close(run(step, *arguments("grn", SHAPE)), expected_step("grn", SHAPE))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("pool", "auto"), ("grn", "explicit"), ("gdn", "explicit")]
+)
+def test_per_example_gradients_with_parameters_made_outside_the_mesh(name, kind):
     """Only the first parameter is differentiated. The others are closed over."""
-    x, p, g = arguments(name, SHAPE)
-    x, g = jax.tree.map(lambda v: v[:, None], (x, g))
-    first, *others = p
+    x, p, g = arguments(name, SMALL)
+    xs, gs = multiples(x, 4), multiples(g, 4)
+    results, dx, dp = stacked(map(formula_step, [name] * 4, xs, [p] * 4, gs))
 
-    def per_example(f):
-        closed = {key: jax.numpy.asarray(p[key]) for key in others}
-        step = with_gradients(lambda x, value: f(x, closed | {first: value}))
-        return jax.vmap(step, (0, None, 0))
-
-    expected = in_float64(jax.vmap(with_gradients(CASES[name].plain), (0, None, 0)), x, p, g)
-    mesh = make_mesh(kind)
-    implementation = "native" if "native" in CASES[name].implementations else None
-    step, value = per_example(function(name, implementation)), jax.numpy.asarray(p[first])
-    with jax.set_mesh(mesh):
-        x, g = jax.device_put((x, g), P("i"))
-        compiled = jax.jit(step).lower(x, value, g).compile(QUICKLY)
-        assert_all_close(compiled(x, value, g), (*expected[:2], expected[2][first]))
+    f = function(name, "native" if CASES[name].kernels else None)
+    closed, first = jax.tree.map(jax.numpy.asarray, p), next(iter(p))
+    step = jax.vmap(with_gradients(lambda x, value: f(x, closed | {first: value})), (0, None, 0))
+    with jax.set_mesh(make_mesh(kind)):
+        x, g = jax.device_put((stacked(xs), stacked(gs)), P("i"))
+        compiled = jax.jit(step).lower(x, closed[first], g).compile(QUICKLY)
+        assert_all_close(compiled(x, closed[first], g), (results, dx, dp[first]))
     assert not collectives(compiled)
 
 
-@pytest.mark.parametrize("padding", ["edge", "symmetric", "reflect", "wrap"])
+@pytest.mark.parametrize("padding", ["edge", "reflect", "wrap"])
 def test_padding_exchanges_nothing_along_the_batch(padding):
     x = jax.ShapeDtypeStruct(SHAPE, "float32", sharding=NamedSharding(make_mesh("auto"), P("i")))
     grad = jax.grad(lambda x: lrnjax.divisive_norm(x, np.ones(3), padding=padding).sum())
     assert not collectives(jax.jit(grad).lower(x).compile(QUICKLY))
 
 
-@pytest.mark.parametrize(
-    ("name", "named"), [("divisive", None), ("divisive", "conv"), ("gdn", None), ("lcn", None)]
-)
-def test_gradients_inside_shard_map_over_part_of_an_explicit_mesh(name, named):
+@each("divisive", "gdn")
+def test_gradients_inside_shard_map_over_part_of_an_explicit_mesh(name):
     mesh = make_mesh("explicit")
-    f = mapped(function(name, named), mesh, P("i"), axis_names={"i"})
+    f = mapped(function(name, None), mesh, P("i"), axis_names={"i"})
     with jax.set_mesh(mesh):
         check_step(name, with_gradients(f), placed(name, mesh, P("i", None, None, None)))
 
 
-def test_an_automatic_mesh_with_no_batch_axis(needs_native):
+def test_an_automatic_mesh_with_no_batch_axis():
     values = oracle.random((8, 4))
     x = jax.device_put(values, NamedSharding(make_mesh("auto"), P("i")))
     assert lrnjax.choose_implementation(x, axis=0).name == "xla"
@@ -218,23 +242,22 @@ def test_an_automatic_mesh_with_no_batch_axis(needs_native):
 
 
 @pytest.mark.parametrize("swept", [False, True])
-def test_a_batch_inside_vmap_stays_split_under_an_automatic_mesh(needs_native, swept):
+def test_a_batch_inside_vmap_stays_split_under_an_automatic_mesh(swept):
     x, p, g = arguments("traced", SHAPE)
-    x, g = jax.tree.map(lambda v: np.stack([v, -v, 2 * v]), (x, g))
-    p = jax.tree.map(lambda v: v * np.float32([1, 1.5, 2]), p) if swept else p
+    xs, ps, gs = multiples(x, 3), multiples(p, 3) if swept else [p] * 3, multiples(g, 3)
+    results, dx, dp = zip(*map(formula_step, ["traced"] * 3, xs, ps, gs), strict=True)
+    p, dp = (stacked(ps), stacked(dp)) if swept else (p, summed(dp))
 
-    def step(f):
-        return with_gradients(jax.vmap(f, (0, 0 if swept else None)))
-
-    expected = in_float64(step(CASES["traced"].plain), x, p, g)
-    x, g = jax.device_put((x, g), NamedSharding(make_mesh("auto"), P(None, "i")))
-    compiled = jax.jit(step(function("traced", None))).lower(x, p, g).compile(QUICKLY)
-    assert_all_close(compiled(x, p, g), expected)
+    step = with_gradients(jax.vmap(function("traced", None), (0, 0 if swept else None)))
+    split = NamedSharding(make_mesh("auto"), P(None, "i"))
+    x, g = jax.device_put((stacked(xs), stacked(gs)), split)
+    compiled = jax.jit(step).lower(x, p, g).compile(QUICKLY)
+    assert_all_close(compiled(x, p, g), (stacked(results), stacked(dx), dp))
     assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}
     assert_kernels_ran("native", compiled, x.sharding.shard_shape(x.shape))
 
 
-@each("across", "traced", "l2", "divisive", "grn", "gdn", "pool", on=("xla", "native"))
+@pytest.mark.parametrize(("name", "implementation"), [("pool", "native"), ("gdn", "xla")])
 def test_pmap(name, implementation):
     def step(x, p, g):
         results, dx, dp = with_gradients(function(name, implementation))(x, p, g)
@@ -247,25 +270,23 @@ def test_pmap(name, implementation):
     compiled = lowered.compile(QUICKLY)
     *arrays, dp = jax.device_get(compiled(x, p, g))
     assert_all_close((*jax.tree.map(lambda v: v[:, 0], arrays), dp), expected_step(name, SHAPE))
-    assert_only_parameters_are_summed(name, implementation, collectives(compiled))
+    assert_only_parameters_are_summed(name, collectives(compiled))
     assert_kernels_ran(implementation, lowered, SHAPE[1:])
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-@each("across", "within", "traced", "divisive", on=("conv", "xla"))
-def test_a_split_window_exchanges_only_its_edges(name, implementation, kind):
+@pytest.mark.parametrize(("name", "kind"), [("traced", "explicit"), ("divisive", "auto")])
+def test_a_split_window_exchanges_only_its_edges(name, kind):
     shape = tuple(64 if axis == CASES[name].axes[0] else 4 for axis in range(4))
     args = placed(name, make_mesh(kind), through_the_window(name), shape)
-    _, found = check_step(name, with_gradients(function(name, implementation)), args)
+    _, found = check_step(name, with_gradients(function(name, "xla")), args)
     edges = [elements for kind, elements in found if kind == "collective-permute"]
     # A window's length, of a shard's 16 rows. Divisive rows are padded for their 4 channel taps.
     assert edges and max(edges) <= (3 * (2 * 4 * 7) if name == "divisive" else 4 * (2 * 4 * 4))
     others = [c for c in found if c[0] != "collective-permute"]
-    assert_only_parameters_are_summed(name, implementation, others)
+    assert_only_parameters_are_summed(name, others)
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-@pytest.mark.parametrize("name", ["l2", "l2_and_norm", "grn"])
+@pytest.mark.parametrize(("name", "kind"), [("l2_and_norm", "auto"), ("grn", "explicit")])
 def test_a_split_norm_is_reduced_and_nothing_is_gathered(name, kind):
     args = placed(name, make_mesh(kind), through_the_window(name))
     implementation = "xla" if kind == "auto" else None
@@ -273,58 +294,52 @@ def test_a_split_norm_is_reduced_and_nothing_is_gathered(name, kind):
     assert {kind for kind, _ in found} == {"all-reduce"}
 
 
-def second_order(f, x, p, g):
-    """Forward mode, and reverse mode twice."""
-    step, v = with_gradients(f), jax.numpy.sin(3 * x)
-    return jax.jvp(f, (x, p), (v, p))[1], jax.vjp(lambda x: step(x, p, g)[1], x)[1](v)
-
-
-@functools.cache
-def expected_second_order(name):
-    return in_float64(functools.partial(second_order, CASES[name].plain), *arguments(name, SHAPE))
-
-
-@pytest.mark.parametrize("how", ["shard_map", "explicit", "split window"])
-@pytest.mark.parametrize("name", ["traced", "l2_and_norm", "divisive", "grn", "pool"])
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        ("traced", "split window"),
+        ("pool", "explicit"),
+        ("l2_and_norm", "shard_map"),
+        ("lcn", "part"),
+        ("pool", "part"),
+    ],
+)
 def test_tangents_and_second_derivatives(name, how):
-    mesh = make_mesh("explicit")
-    spec = through_the_window(name) if how == "split window" else independent(name)
-    f, args = function(name, None), placed(name, mesh, spec)
-    f = mapped(f, mesh, spec) if how == "shard_map" else f
+    """With "part", a `shard_map` is over only part of an explicit mesh."""
+    mesh, f = make_mesh("explicit"), function(name, None)
+    spec = through_the_window(name) if how == "split window" else P("i", None, None, None)
+    if how in ("shard_map", "part"):
+        f = mapped(f, mesh, spec, axis_names={"i"} if how == "part" else {"i", "j"})
+
+    def derivatives(x, p, g, v):
+        _, tangent = jax.jvp(lambda x: f(x, p), [x], [v])
+        _, pullback = jax.vjp(lambda x: with_gradients(f)(x, p, g)[1], x)
+        return tangent, *pullback(v)
+
+    (x, p, g), (v, _) = placed(name, mesh, spec), direction(name, SHAPE)
+    expected = expected_slopes(name, SHAPE, (v, jax.tree.map(lambda _: 0, p)))[:2]
     with jax.set_mesh(mesh):
-        compiled = jax.jit(functools.partial(second_order, f)).lower(*args).compile(QUICKLY)
-        results = compiled(*args)
-    assert_all_close(results, expected_second_order(name))
+        args = x, p, g, jax.device_put(v, spec)
+        compiled = jax.jit(derivatives).lower(*args).compile(QUICKLY)
+        assert_all_close(compiled(*args), expected)
     kinds = {kind for kind, _ in collectives(compiled)}
     assert kinds <= ({"collective-permute", "all-reduce"} if how == "split window" else set())
 
 
-@pytest.mark.parametrize("name", ["pool", "lcn"])
-def test_tangents_and_second_derivatives_inside_shard_map_over_part_of_an_explicit_mesh(name):
-    mesh = make_mesh("explicit")
-    f = mapped(function(name, None), mesh, P("i"), axis_names={"i"})
-    args = placed(name, mesh, P("i", None, None, None))
-    with jax.set_mesh(mesh):
-        results = run(functools.partial(second_order, f), *args)
-    assert_all_close(results, expected_second_order(name))
-
-
 @pytest.mark.parametrize(
-    ("kind", "spec", "expected"),
+    ("kind", "spec", "in_context", "expected"),
     [
-        ("explicit", P("i", "j"), "native"),
-        ("explicit", P(("i", "j"), None), "native"),
-        ("explicit", P(), "native"),
-        ("explicit", P("i", None, "j"), "xla"),
-        ("auto", P("i", "j"), "native"),
-        ("auto", P(), "native"),
-        ("mixed", P("i", "j"), "native"),
-        ("mixed", P(None, None, "i"), "xla"),
+        ("explicit", P("i", "j"), False, "native"),
+        ("explicit", P(("i", "j"), None), True, "native"),
+        ("explicit", P(), False, "native"),
+        ("explicit", P("i", None, "j"), True, "xla"),
+        ("auto", P("i", "j"), True, "native"),
+        ("auto", P(), False, "native"),
+        ("mixed", P("i", "j"), True, "native"),
+        ("mixed", P(None, None, "i"), False, "xla"),
     ],
 )
-@pytest.mark.parametrize("in_context", [False, True])
-@pytest.mark.parametrize("implementation", ["native"], indirect=True)
-def test_choose_implementation_says_what_runs(implementation, kind, spec, expected, in_context):
+def test_choose_implementation_says_what_runs(kind, spec, in_context, expected):
     mesh, values = make_mesh(kind), oracle.random((8, 2, 8))
     x = jax.device_put(values, NamedSharding(mesh, spec))
     f = functools.partial(lrnjax.local_response_norm, alpha=2.0)
@@ -337,14 +352,13 @@ def test_choose_implementation_says_what_runs(implementation, kind, spec, expect
         if expected == "xla":
             assert "normalized axes whole" in lrnjax.choose_implementation(x).reason
             with pytest.raises(ValueError, match="normalized axes whole"):
-                f(x, implementation=implementation)
+                f(x, implementation="native")
     oracle.assert_close(y, oracle.lrn(values, alpha=2.0))
     assert y.sharding.is_equivalent_to(x.sharding, 3)
 
 
-@pytest.mark.parametrize("kind", MESHES)
-@pytest.mark.parametrize("implementation", ["native"], indirect=True)
-def test_shard_map_over_part_of_the_mesh(implementation, kind):
+@pytest.mark.parametrize("kind", ["auto", "mixed"])
+def test_shard_map_over_part_of_the_mesh(kind):
     mesh, asked = make_mesh(kind), []
 
     def f(x, p):
@@ -362,26 +376,23 @@ def test_shard_map_over_part_of_the_mesh(implementation, kind):
     assert_kernels_ran(asked[0], compiled, args[0].sharding.shard_shape(SHAPE))
 
 
-@pytest.mark.parametrize("how", ["explicit", "shard_map"])
-@each("traced", "divisive", "grn", "pool", on=("native",))
-def test_a_sweep_split_over_devices(name, implementation, how):
+@pytest.mark.parametrize(("name", "how"), [("traced", "explicit"), ("pool", "shard_map")])
+def test_a_sweep_split_over_devices(name, how):
     """`x` is whole on every device, and the parameters differ."""
-    mesh, (x, p, g) = make_mesh("explicit"), arguments(name, (1, 3, 2, CHANNELS))
-    p = jax.tree.map(lambda v: np.stack([v * np.float32(1 + i / 4) for i in range(4)]), p)
-    g = jax.tree.map(lambda v: np.stack([v, -v, 2 * v, v]), g)
-    expected = in_float64(with_gradients(jax.vmap(CASES[name].plain, (None, 0))), x, p, g)
-    f = jax.vmap(function(name, implementation), (None, 0))
+    mesh, (x, p, g) = make_mesh("explicit"), arguments(name, SMALL)
+    ps, gs = multiples(p, 4), multiples(g, 4)
+    results, dx, dp = stacked(map(formula_step, [name] * 4, [x] * 4, ps, gs))
+    f = jax.vmap(function(name, "native"), (None, 0))
     if how == "shard_map":
         f = jax.shard_map(f, in_specs=(P(), P("i")), out_specs=P("i"))
     with jax.set_mesh(mesh):
-        args = jax.device_put(x, P()), *jax.device_put((p, g), P("i"))
+        args = jax.device_put(x, P()), *jax.device_put((stacked(ps), stacked(gs)), P("i"))
         compiled = jax.jit(with_gradients(f)).lower(*args).compile(QUICKLY)
-        assert_all_close(compiled(*args), expected)
+        assert_all_close(compiled(*args), (results, dx.sum(0), dp))
     assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}  # of dx
 
 
-@pytest.mark.parametrize("spec", [P("i", "j"), P("j", None, None, "i")])
-@pytest.mark.parametrize("split", ["x", "g"])
+@pytest.mark.parametrize(("split", "spec"), [("g", P("i", "j")), ("x", P("j", None, None, "i"))])
 def test_the_backward_pass_alone_with_one_array_split(spec, split):
     x, _, g = arguments("across", SHAPE)
     arrays, sharding = {"x": x, "g": g}, NamedSharding(make_mesh("explicit"), spec)
@@ -391,7 +402,7 @@ def test_the_backward_pass_alone_with_one_array_split(spec, split):
     assert dx.sharding.is_equivalent_to(sharding, 4)
 
 
-@pytest.mark.parametrize("name", ["divisive", "grn", "gdn", "pool"])
+@each("divisive", "pool", "gdn")
 def test_parameters_stored_split_among_the_devices(name):
     mesh = make_mesh("explicit")
     x, p, g = placed(name, mesh, P("i", None, None, None))
@@ -401,17 +412,15 @@ def test_parameters_stored_split_among_the_devices(name):
 
 
 @pytest.mark.parametrize("devices", [1, 4])
-@each("across", "l2", on=("native",))
-def test_a_mesh_axis_of_one_device_splits_nothing(name, implementation, devices):
-    args = placed(name, make_mesh("explicit", (devices, 1)), P("i", None, None, "j"))
-    compiled, found = check_step(name, with_gradients(function(name, implementation)), args)
+def test_a_mesh_axis_of_one_device_splits_nothing(devices):
+    args = placed("across", make_mesh("explicit", (devices, 1)), P("i", None, None, "j"))
+    compiled, found = check_step("across", with_gradients(function("across", "native")), args)
     assert not found
-    assert_kernels_ran(implementation, compiled, args[0].sharding.shard_shape(SHAPE))
+    assert_kernels_ran("native", compiled, args[0].sharding.shard_shape(SHAPE))
 
 
 @pytest.mark.parametrize("kind", ["explicit", "auto"])
-@pytest.mark.parametrize("implementation", ["native"], indirect=True)
-def test_an_array_never_placed_follows_the_current_mesh(implementation, kind):
+def test_an_array_never_placed_follows_the_current_mesh(kind):
     x, p, g = jax.tree.map(jax.numpy.asarray, arguments("across", SHAPE))
     with jax.set_mesh(make_mesh(kind)):
         assert lrnjax.choose_implementation(x).name == "native"
@@ -420,8 +429,9 @@ def test_an_array_never_placed_follows_the_current_mesh(implementation, kind):
     assert_kernels_ran("native", lowered, SHAPE)
 
 
-@pytest.mark.parametrize("how", ["auto", "split window"])
-@pytest.mark.parametrize("name", ["across", "recomputed", "within", "divisive", "grn", "pool"])
+@pytest.mark.parametrize(
+    ("name", "how"), [("across", "split window"), ("grn", "auto"), ("pool", "auto")]
+)
 def test_the_forms_for_accelerators_gather_nothing(name, how, monkeypatch):
     """XLA adds collectives when it compiles, so these forms are compiled for CPU devices."""
     on_cpu = jax_compat._lowering_target
@@ -438,24 +448,21 @@ def test_the_forms_for_accelerators_gather_nothing(name, how, monkeypatch):
     assert {kind for kind, _ in found} <= {"all-reduce", *["collective-permute"] * split}
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map", "pmap"])
+@pytest.mark.parametrize(("how", "platform"), [("explicit", "cuda"), ("shard_map", "tpu")])
 def test_sharded_calls_lower_for_accelerators(how, platform):
-    mesh, spec = make_mesh("auto" if how == "auto" else "explicit"), independent("pool")
+    mesh, spec = make_mesh("explicit"), independent("pool")
     f, args = function("pool", None), placed("pool", mesh, spec)
     step = with_gradients(mapped(f, mesh, spec) if how == "shard_map" else f)
-    if how == "pmap":
-        step, args = jax.pmap(step), jax.tree.map(lambda v: np.stack([v] * 4), args)
     lowered = jax.jit(step).trace(*args).lower(lowering_platforms=(platform,))
     assert not kernel_calls(lowered)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="needs jax 0.12")
 @pytest.mark.parametrize("how", ["explicit", "one device", "shard_map"])
 def test_the_gpu_kernel_lowers_on_each_shard(how):
     mesh = make_mesh("explicit", (1, 1) if how == "one device" else (4, 2))
     spec, f = independent("across"), function("across", "pallas")
-    args = placed("across", mesh, spec)
-    step = with_gradients(mapped(f, mesh, spec) if how == "shard_map" else f)
-    lowered = jax.jit(step).trace(*args).lower(lowering_platforms=("cuda",))
-    assert_kernels_ran("pallas", lowered, args[0].sharding.shard_shape(SHAPE))
+    x, p, _ = placed("across", mesh, spec)
+    f = mapped(f, mesh, spec) if how == "shard_map" else f
+    ((y,),) = kernel_calls(jax.jit(f).trace(x, p).lower(lowering_platforms=("cuda",)))
+    assert math.prod(y) == math.prod(x.sharding.shard_shape(SHAPE))

@@ -16,12 +16,13 @@ GOOD = {
     lrnjax.local_response_norm_grad: {"g": X},
     lrnjax.l2_normalize: {},
     lrnjax.divisive_norm: {"weights": np.ones(3)},
-    lrnjax.global_response_norm: {"gamma": np.ones(4), "beta": np.ones(4)},
+    lrnjax.global_response_norm: {"gamma": np.ones(4), "beta": np.ones(4), "spatial_axes": 1},
     lrnjax.choose_implementation: {},
-    lrnjax.local_response_norm_pool: {"window_shape": (2,), "strides": 1},
+    lrnjax.local_response_norm_pool: {"window_shape": (2,)},
     lrnjax.generalized_divisive_norm: {"gamma": np.ones((4, 4)), "beta": np.ones(4)},
+    lrnjax.local_contrast_norm: {"size": 3, "axis": 1},
 }
-LRN, GRAD, L2, DIVISIVE, GRN, CHOOSE, POOL, GDN = GOOD
+LRN, GRAD, L2, DIVISIVE, GRN, CHOOSE, POOL, GDN, LCN = GOOD
 
 
 def assert_refused(f, kwargs, error, message):
@@ -30,6 +31,12 @@ def assert_refused(f, kwargs, error, message):
 
 
 @pytest.mark.parametrize("f", GOOD)
+def test_every_function_checks_x_and_axis(f):
+    assert_refused(f, {"x": np.ma.array(X, mask=X > 0)}, TypeError, "x must not be a masked array")
+    assert_refused(f, {"axis": 3}, ValueError, "axis must be from -3 to 2 for an input of rank 3")
+    assert_refused(f, {"axis": 1.0}, TypeError, "axis must be an integer, got 1.0")
+
+
 @pytest.mark.parametrize(
     ("kwargs", "error", "message"),
     [
@@ -37,21 +44,8 @@ def assert_refused(f, kwargs, error, message):
         ({"x": None}, TypeError, "x must be an array, got NoneType"),
         ({"x": "text"}, TypeError, "x must be an array, got str"),
         ({"x": [2**40, 1]}, TypeError, "got list, which does not convert: Python integer 10995"),
-        ({"x": np.ma.array(X, mask=X > 0)}, TypeError, "x must not be a masked array"),
         ({"x": X.astype(np.complex64)}, TypeError, "an integer type or bool, got complex64"),
-        ({"axis": 3}, ValueError, "axis must be from -3 to 2 for an input of rank 3, got 3"),
-        ({"axis": 1.0}, TypeError, "axis must be an integer, got 1.0"),
         ({"axis": None}, TypeError, "axis must be an integer, got None"),
-    ],
-)
-def test_every_function(f, kwargs, error, message):
-    assert_refused(f, kwargs, error, message)
-
-
-@pytest.mark.parametrize("f", [LRN, GRAD])
-@pytest.mark.parametrize(
-    ("kwargs", "error", "message"),
-    [
         ({"size": 0}, ValueError, "size must be at least 1, got 0"),
         ({"size": 2.5}, TypeError, "size must be an integer, got 2.5"),
         ({"size": True}, TypeError, "size must be an integer, got True"),
@@ -76,8 +70,9 @@ def test_every_function(f, kwargs, error, message):
         ({"implementation": "cudnn"}, ValueError, "implementation must be one of None, 'native'"),
     ],
 )
-def test_lrn(f, kwargs, error, message):
-    assert_refused(f, kwargs, error, message)
+def test_lrn_and_its_backward_pass(kwargs, error, message):
+    assert_refused(LRN, kwargs, error, message)
+    assert_refused(GRAD, kwargs, error, message)
 
 
 @pytest.mark.parametrize(
