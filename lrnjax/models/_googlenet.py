@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 from lrnjax.models._blocks import Block, Conv, ConvNormPool, Dense, MaxPool, Outputs
 from lrnjax.models._net import Net
@@ -100,7 +101,9 @@ class AveragePool(Block):
         self.names = (name,)
 
     def __call__(self, x: jax.Array, wanted: Collection[str]) -> Outputs:
-        yield self.names[0], nnx.avg_pool(x, (min(x.shape[1], 7), min(x.shape[2], 7)))
+        height, width = (min(side, 7) for side in x.shape[1:3])
+        sums = lax.reduce_window(x, 0.0, lax.add, (1, height, width, 1))
+        yield self.names[0], sums / (height * width)
 
 
 class Classifier(Dense):

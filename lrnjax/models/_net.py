@@ -17,7 +17,8 @@ from lrnjax._core.checks import ArrayLike
 from lrnjax.models._blocks import Block, Conv, ConvNormPool, Dense, add_bias
 from lrnjax.models._onnx import OnnxFile
 
-BGR_MEANS = (104, 117, 123)  # of ImageNet, as Caffe has them
+# Of ImageNet. AlexNet and CaffeNet were trained with a mean image, for which these stand in.
+BGR_MEANS = (104, 117, 123)
 
 
 class Net(nnx.Module):
