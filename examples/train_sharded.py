@@ -5,6 +5,9 @@ python examples/train_sharded.py --mesh automatic
 python examples/train_sharded.py --method pmap
 python examples/train_sharded.py --processes 2 --process-id 1 &
 python examples/train_sharded.py --processes 2 --process-id 0
+
+It uses the accelerators that JAX finds, or else --host-devices CPU devices. The batch size must
+divide among the devices.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ import training
 from data import Dataset, Split
 from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from options import at_least
 
 # `jax.make_mesh` makes an explicit mesh by default, and `jax.sharding.Mesh` an automatic one.
 AXIS_TYPES = {"explicit": AxisType.Explicit, "automatic": AxisType.Auto}
@@ -69,12 +73,12 @@ METHODS = {"jit": fit_with_jit, "pmap": fit_with_pmap}
 
 def parse_arguments() -> argparse.Namespace:
     parser = training.make_parser(__doc__, "train_sharded")
-    add, count = parser.add_argument, training.at_least(1)
+    add, count = parser.add_argument, at_least(1)
     add("--method", choices=METHODS, default="jit", help="default: %(default)s")
     add("--mesh", choices=AXIS_TYPES, help="the kind of mesh for --method jit; default: explicit")
     add("--host-devices", type=count, default=2, help="CPU devices in each process; default: 2")
     add("--processes", type=count, default=1, help="how many you start on this machine")
-    add("--process-id", type=training.at_least(0), default=0, help="process 0 reports")
+    add("--process-id", type=at_least(0), default=0, help="process 0 reports")
     add("--port", type=count, default=12355, help="on 127.0.0.1; default: %(default)s")
     args = parser.parse_args()
     if args.mesh and args.method != "jit":

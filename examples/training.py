@@ -15,20 +15,14 @@ import numpy as np
 from flax.training.train_state import TrainState
 from jax.sharding import Sharding
 from matplotlib.figure import Figure
+from options import OUT, at_least, user_path
 from tqdm import trange
 
 import lrnjax
 
-OUT = Path(__file__).resolve().parent.parent / "out"
-
-
-def at_least(minimum: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < minimum:
-            raise argparse.ArgumentTypeError(f"must be at least {minimum}, got {text}")
-        return int(text)
-
-    return integer
+NORM_HELP = """lrn, the default, fuses the bias, ReLU, LRN and max-pool. learnable is LRN that
+learns alpha, beta and k. divisive is DivisiveNorm with learned weights. grn is GlobalResponseNorm.
+"""
 
 
 def make_parser(description: str, name: str) -> argparse.ArgumentParser:
@@ -36,13 +30,13 @@ def make_parser(description: str, name: str) -> argparse.ArgumentParser:
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--norm", choices=model.NORMS, default="lrn", help="default: %(default)s")
-    add("--data", type=Path, metavar="DIR", help="MNIST-format files; default: sklearn's digits")
+    add("--norm", choices=model.NORMS, default="lrn", help=NORM_HELP)
+    add("--data", type=user_path, metavar="DIR", help="MNIST-format files; default: the digits")
     add("--steps", type=at_least(1), default=2000, help="default: %(default)s")
     add("--batch-size", type=at_least(1), default=64, help="default: %(default)s")
     add("--seed", type=at_least(0), default=0, help="of the weights and the images' order")
     add("--evaluations", type=at_least(1), default=10, help="how often to measure accuracy")
-    add("--out", type=Path, metavar="DIR", default=OUT / name, help=f"default: out/{name}")
+    add("--out", type=user_path, metavar="DIR", default=OUT / name, help=f"default: out/{name}")
     return parser
 
 

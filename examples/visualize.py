@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -18,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
+from options import OUT, user_path
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
@@ -208,8 +208,8 @@ def draw() -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    default = Path(__file__).resolve().parent.parent / "out" / "normalizations.png"
-    parser.add_argument("--out", type=Path, default=default, help="the PNG file to write")
+    default = OUT / "normalizations.png"
+    parser.add_argument("--out", type=user_path, default=default, help="the PNG file to write")
     path = parser.parse_args().out
 
     canvas = FigureCanvasAgg(draw())

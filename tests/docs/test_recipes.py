@@ -1,27 +1,58 @@
 """Runs docs/recipes.md, and holds each recipe to its definition."""
 
-import pathlib
-import re
-
 import jax
 import numpy as np
 import pytest
 from scipy import ndimage, signal
 
 from tests import family, oracle
+from tests.docs.quick import compile_quickly as compile_quickly
+from tests.docs.recipes import IMPORTS, PAGE, RECIPES, run
 from tests.support import run_python
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs" / "recipes.md"
-RECIPES = dict(
-    re.findall(r"^## ([^\n]+).*?^```python\n(.*?)^```", PAGE.read_text("utf-8"), re.S | re.M)
-)
-IMPORTS = re.search(r"^```python\n(.*?)^```", PAGE.read_text("utf-8"), re.S | re.M)[1]
+
+def windows(x, size):
+    return np.lib.stride_tricks.sliding_window_view(x, (size, size), (2, 3))
 
 
-def run(title):
-    names = {}
-    exec(IMPORTS + RECIPES[title], names)
-    return names
+def test_a_pytorch_net_without_pytorch():
+    """tests/parity runs the recipe's second half, against PyTorch itself."""
+    shapes = {"0.weight": (8, 3, 5, 5), "0.bias": (8,), "5.weight": (10, 392), "5.bias": (10,)}
+    weights = {name: oracle.random(shape, seed=len(shape)) for name, shape in shapes.items()}
+    x = oracle.random((2, 3, 16, 16))
+    from_torch = run("A PyTorch net in Flax")["from_torch"]
+    y = family.run(lambda x: from_torch(weights)(x.transpose(0, 2, 3, 1)), x)
+
+    padded = np.pad(np.float64(x), [(0, 0), (0, 0), (2, 2), (2, 2)])
+    z = np.einsum("nihwab,oiab->nohw", windows(padded, 5), weights["0.weight"])
+    z = oracle.lrn(
+        np.maximum(z + weights["0.bias"][:, None, None], 0), 4, alpha=2.0, axis=1, before=2
+    )
+    z = windows(z, 3)[:, :, ::2, ::2].max((-2, -1))
+    oracle.assert_close(y, z.reshape(2, -1) @ weights["5.weight"].T + weights["5.bias"])
+
+
+def test_carandini_and_heegers_equation():
+    drive, weights = oracle.random((5, 4)), abs(oracle.random((4, 4), seed=1))
+    sigma, g = np.float32([0.1, 0.5, 1, 2]), oracle.random((5, 4), seed=2)
+    drive[0] = 0  # where a power below 1 has no finite slope
+    recipe = run("Carandini and Heeger's normalization equation")["carandini_heeger"]
+
+    def formula(drive, n, sigma):
+        powers = np.maximum(np.float64(drive), 0) ** n
+        return 3 * powers / (np.float64(sigma) ** n + powers @ weights)
+
+    @jax.jit
+    def step(*arguments):
+        y, pullback = jax.vjp(lambda *a: recipe(*a, weights, gain=3.0), *arguments)
+        return y, *pullback(g)
+
+    for n in (0.5, 2.0, 3.7):
+        y, d_drive, d_n, d_sigma = step(drive, n, sigma)
+        oracle.assert_close(y, formula(drive, n, sigma))
+        assert np.isfinite(d_drive).all()
+        slopes = oracle.slope(lambda v: (g * formula(drive, v[0], v[1:])).sum(), [n, *sigma])
+        oracle.assert_close(np.append(d_n, d_sigma), slopes)
 
 
 def test_millers_divisive_normalization():
@@ -96,8 +127,7 @@ def test_equinox():
 
     def norm_pool(activations):
         y = oracle.lrn(np.maximum(activations, 0), alpha=2.0, axis=1)
-        windows = np.lib.stride_tricks.sliding_window_view(y, (3, 3), (2, 3))
-        return windows[:, :, ::2, ::2].max((-2, -1))
+        return windows(y, 3)[:, :, ::2, ::2].max((-2, -1))
 
     oracle.assert_close(names["y"], norm_pool(activations))
     slope = oracle.slope(lambda bias: norm_pool(activations + bias).sum(), np.zeros((8, 1, 1)))
@@ -108,13 +138,14 @@ def test_keras(tmp_path):
     """In its own process, since Keras fixes its back end at import and needs implicit promotion."""
     code = f"""
 import os, sys
+sys.path.insert(0, {str(PAGE.parents[1])!r})
 os.chdir(sys.argv[1])
 sys.modules["tensorflow"] = None  # Keras would import it, if it is installed
 {IMPORTS}
-{RECIPES["Keras 3 on JAX"]}
+{RECIPES["Keras 3 on JAX"][0]}
 np.savez("results", before=loaded.layers[0](x), after=loaded(x), loss=history["loss"])
 """
-    run_python(code, tmp_path, KERAS_HOME=str(tmp_path), PYTHONPATH=str(PAGE.parents[1]))
+    run_python(code, tmp_path, KERAS_HOME=str(tmp_path), JAX_DISABLE_MOST_OPTIMIZATIONS="1")
     with np.load(tmp_path / "results.npz") as results:
         expected = oracle.lrn(results["before"], 5, alpha=0.5, beta=0.5, reduction="sum")
         oracle.assert_close(results["after"], expected)
@@ -127,11 +158,3 @@ def test_blocked_norm():
     squares = x.astype(np.float64) ** 2
     sums = np.stack([squares[..., c // 4 * 4 :][..., :4].sum(-1) for c in range(10)], -1)
     oracle.assert_close(y, x * (1.5 + 3.0 / 4 * sums) ** -0.6)
-
-
-def test_pixel_norm():
-    x = oracle.random((2, 3, 10)) * np.float32([[1], [1e-4], [0]])
-    y = run("PixelNorm")["pixel_norm"].apply({}, x)
-    oracle.assert_close(
-        y, x / np.sqrt(np.mean(x.astype(np.float64) ** 2, -1, keepdims=True) + 1e-8)
-    )

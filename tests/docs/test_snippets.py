@@ -6,10 +6,11 @@ import inspect
 import re
 from pathlib import Path
 
-import jax
 import pytest
 
 import lrnjax
+from tests.docs.quick import compile_quickly as compile_quickly
+from tests.models import graphs
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -18,15 +19,6 @@ MODULES = [
     for path in sorted(ROOT.glob("lrnjax/**/*.py"))
     if ">>>" in path.read_text("utf-8")
 ]
-
-
-@pytest.fixture(autouse=True)
-def compile_quickly():
-    """Snippets make many eager calls on tiny arrays, so optimizing each would only cost time."""
-    usual = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", usual)
 
 
 def snippets(page):
@@ -39,13 +31,19 @@ def test_docstring_examples():
     assert sum(r.failed for r in results) == 0
 
 
-# The recipes need a process of their own, which test_recipes.py starts.
+@pytest.fixture(scope="module")
+def googlenet(tmp_path_factory):
+    return graphs.save_googlenet(tmp_path_factory.mktemp("weights") / "googlenet.onnx")
+
+
+# test_recipes.py runs the recipes.
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if snippets(p) and p.name != "recipes.md"], ids=lambda page: page.name
 )
-def test_snippets(page, tmp_path, monkeypatch):
+def test_snippets(page, googlenet, tmp_path, monkeypatch):
     """Top to bottom in one namespace. Some assert their own results."""
     monkeypatch.chdir(tmp_path)
+    (tmp_path / googlenet.name).hardlink_to(googlenet)
     namespace = {"__name__": "__main__"}
     for snippet in snippets(page):
         exec(compile(snippet, page.name, "exec"), namespace)
