@@ -27,8 +27,9 @@ endif()
 set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_flags -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mprefer-vector-width=512)
 
-# The files that talk to XLA end in ffi.cc, and are compiled once. The rest are kernels.
-file(GLOB entries CONFIGURE_DEPENDS *ffi.cc */ffi.cc)
+# The files that talk to XLA end in ffi.cc. They and the slow path are compiled once. The rest are
+# kernels, compiled for each instruction set.
+file(GLOB entries CONFIGURE_DEPENDS *ffi.cc */ffi.cc redo/*.cc)
 file(GLOB kernels CONFIGURE_DEPENDS */*.cc)
 list(REMOVE_ITEM kernels ${entries})
 include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
@@ -38,7 +39,7 @@ find_package(Threads REQUIRED)
 add_library(lrnjax_native MODULE ${entries})
 target_include_directories(lrnjax_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_link_libraries(lrnjax_native PRIVATE Threads::Threads)
-target_compile_options(lrnjax_native PRIVATE $<$<CONFIG:Release>:-O1>)  # they run once a call
+target_compile_options(lrnjax_native PRIVATE $<$<CONFIG:Release>:-O1>)  # they run seldom
 string(REPLACE ";" " " isa_names "${isas}")
 target_compile_definitions(lrnjax_native PRIVATE LRNJAX_ISAS="${isa_names}")
 

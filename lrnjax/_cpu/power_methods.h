@@ -1,17 +1,10 @@
-// The ways to raise a pack of floats to a power. power.h chooses among them.
+// The ways to raise a pack to a power. power.h chooses among them. Each needs s and its power to
+// be positive normal numbers.
 #pragma once
 
 #include "lanes.h"
 
 namespace {
-
-// Subnormals count as 0, as they do in XLA.
-template <class F>
-constexpr F kLeastNormal = std::numeric_limits<F>::min();
-template <class F>
-INLINE Mask<F> IsZero(Pack<F> s) {
-  return Keep(BitCast<Int<F>>(Splat(kInfinity<F>)), s) == 0;  // no bit of the exponent is set
-}
 
 // s^-0.75 is ThreeQuartersFromRoot(Root(s)). These are two functions so that a loop can start the
 // slow square root an iteration early.
@@ -19,23 +12,23 @@ INLINE Mask<F> IsZero(Pack<F> s) {
 INLINE Pack<float> Root(Pack<float> s) {
   const Pack<float> rough = RoughRsqrt(s);
   const Pack<float> root = s * rough;
-  return Select(s == kInfinity<float>, s, root * (1.5f - 0.5f * (root * rough)));
+  return root * (1.5f - 0.5f * (root * rough));
 }
 #else
 INLINE Pack<float> Root(Pack<float> s) { return Sqrt(s); }
 #endif
 INLINE Pack<double> Root(Pack<double> s) { return Sqrt(s); }
 
-// Cubes an estimate of s^-0.25, and corrects that by how far its square is from s^-0.5. At infinity
-// the correction is NaN, which becomes 0. The constants centre the error, which is below 6e-7.
+// Cubes an estimate of s^-0.25, and corrects that by how far its square is from s^-0.5. The
+// constants centre the error, which is below 6e-7.
 INLINE Pack<float> ThreeQuartersFromRoot(Pack<float> root) {
   const Pack<float> rough = RoughRsqrt(root);
   const Pack<float> square = rough * rough;
-  return square * rough * NanToZero(2.5000002f - 1.5f * (root * square));
+  return square * rough * (2.5000002f - 1.5f * (root * square));
 }
 INLINE Pack<double> ThreeQuartersFromRoot(Pack<double> root) { return 1 / (root * Sqrt(root)); }
 
-// log2 s as a whole `exponent` plus a `rest` of at most 1/2. It is finite whatever s is.
+// log2 s as a whole `exponent` plus a `rest` of at most 1/2.
 struct Logarithm {
   Pack<float> exponent, rest;
 
@@ -52,7 +45,6 @@ struct Logarithm {
   }
 };
 
-// log2 s where s is positive and finite, and some finite number elsewhere.
 INLINE Pack<float> Log2(Pack<float> s) {
   const Logarithm log(s);
   return log.exponent + log.rest;
@@ -60,7 +52,7 @@ INLINE Pack<float> Log2(Pack<float> s) {
 inline COLD Pack<double> Log2(Pack<double> s) {
   double lanes[Pack<double>::kSize];
   Store(lanes, s);
-  for (double& v : lanes) v = v > 0 && v < kInfinity<double> ? __builtin_log2(v) : 0;
+  for (double& v : lanes) v = __builtin_log2(v);
   return Load(lanes);
 }
 
@@ -81,21 +73,16 @@ INLINE bool AnyAbove(Bits a, uint32_t limit) {
 
 constexpr uint32_t kBitsOfOne = 0x3f800000;
 
-// s^p as 2^(p log2 s), for 0 < |p| <= kLargestExponent. It is 0 where s is 0.
+// s^p as 2^(p log2 s), for 0 < |p| <= kLargestExponent.
 class SeriesPower {
  public:
-  static constexpr float kLargestExponent = 8;  // the error grows with |p|
+  static constexpr float kLargestExponent = 16;  // the error grows with |p|
 
   SeriesPower() = default;
   explicit SeriesPower(float p)
-      : p_(p), head_(static_cast<float>(static_cast<int>(p * 1024)) / 1024) {
-    const float magnitude = p < 0 ? -p : p;
-    const uint32_t octaves = static_cast<uint32_t>(124 / (magnitude > 1 ? magnitude : 1));
-    least_ = kBitsOfOne - (octaves << 23);
-    span_ = 2 * (octaves << 23);
-  }
+      : p_(p), head_(static_cast<float>(static_cast<int>(p * 1024)) / 1024) {}
 
-  INLINE Pack<float> operator()(Pack<float> s, Logarithm log) const {
+  INLINE Pack<float> operator()(Logarithm log) const {
     // Split p log2 s into a whole n and a fraction f. The head of p has few enough bits for
     // head * exponent to be exact.
     const Pack<float> exact = head_ * log.exponent;
@@ -103,15 +90,8 @@ class SeriesPower {
     const Pack<float> rounded = exact + rest + 0x1.8p23f;  // n is in its low bits
     const Pack<float> n = rounded - 0x1.8p23f;
     const Pack<float> two_to_f = Exp2(exact - n + rest);
-    // If s and its power are both positive normal numbers, add n to the exponent's bits.
-    if (__builtin_expect(!AnyAbove(BitCast<uint32_t>(s) - least_, span_), 1)) {
-      return BitCast<float>(BitCast<uint32_t>(two_to_f) + (BitCast<uint32_t>(rounded) << 23));
-    }
-    const Pack<float> clamped = Select(n < -127, Splat(-127.f), Select(n > 128, Splat(128.f), n));
-    const Pack<float> power = two_to_f * BitCast<float>((Convert<int32_t>(clamped) + 127) << 23);
-    const Pack<float> nan_if_negative = BitCast<float>(BitCast<int32_t>(power) | (s < 0));
-    const Pack<float> at_infinity = p_ < 0 ? Drop(s == s, s) : s;  // and NaN for NaN
-    return Drop(IsZero(s), Select(s < kInfinity<float>, nan_if_negative, at_infinity));
+    // Add n to the exponent's bits.
+    return BitCast<float>(BitCast<uint32_t>(two_to_f) + (BitCast<uint32_t>(rounded) << 23));
   }
 
  private:
@@ -122,7 +102,6 @@ class SeriesPower {
   }
 
   float p_ = 0, head_ = 0;
-  uint32_t least_ = 0, span_ = 0;  // the bits of the s whose powers are normal numbers
 };
 
 #ifdef __AVX2__
@@ -165,7 +144,7 @@ class TabledPower {
     const Pack<float> of_exponent = LookUp(fine_, bits >> 23) * LookUp(coarse_, bits >> 26);
     const Pack<float> power = (1 + t * sum) * of_exponent;
     if (__builtin_expect(!AnyAbove(bits, kSpan), 1)) return power;
-    return Select(bits > kSpan, series(s, Logarithm(s)), power);
+    return Select(bits > kSpan, series(Logarithm(s)), power);
   }
 
  private:

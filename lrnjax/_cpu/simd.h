@@ -12,7 +12,7 @@
 #include <arm_neon.h>
 #endif
 
-#ifdef __SANITIZE_ADDRESS__  // instrumenting every inlined copy would take a quarter of an hour
+#ifdef __NO_INLINE__  // an unoptimized build, as for the sanitizers, compiles far faster without it
 #define ALWAYS_INLINE
 #else
 #define ALWAYS_INLINE __attribute__((always_inline))
@@ -88,6 +88,8 @@ OPERATOR(<<, T)
 OPERATOR(>>, T)
 OPERATOR(<, Int<T>)
 OPERATOR(>, Int<T>)
+OPERATOR(<=, Int<T>)
+OPERATOR(>=, Int<T>)
 OPERATOR(==, Int<T>)
 #undef OPERATOR
 
@@ -135,13 +137,9 @@ INLINE T Total(Pack<T> a) {
   const Vector<T> sum = a.v[0] + a.v[1] + (a.v[2] + a.v[3]);
   return Fold<T, kBytes>(sum, [](auto left, auto right) { return left + right; });
 }
-template <class T>
-INLINE bool Any(Pack<T> mask) {
-  return Total(mask) != 0;
-}
 
 // Scalar overloads, so that one formula works on a pack and on a scalar.
-INLINE bool Any(bool mask) { return mask; }
+INLINE bool All(bool mask) { return mask; }
 template <class T>
 INLINE T Select(bool mask, T a, T b) {
   return mask ? a : b;
@@ -182,8 +180,32 @@ INLINE V Larger(V a, V b) {
   return a > b ? a : b;
 }
 
-// Replaces NaN with 0. The other lanes must not be negative.
-INLINE Pack<float> NanToZero(Pack<float> a) { return EACH(float, Larger(a.v[u], Vector<float>{})); }
+// The minimum, likewise.
+template <class V>
+INLINE V Smaller(V a, V b) {
+#ifdef X86
+  if constexpr (std::is_same_v<V, Vector<float>>) return X86(min_ps)(a, b);
+#endif
+  return a < b ? a : b;
+}
+
+// Whether one vector of a mask is set in all its lanes.
+template <class V>
+INLINE bool AllLanes(V mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)mask) == 0xffff;
+#elif defined(X86)
+  return X86(movemask_ps)((Vector<float>)mask) == (1 << kBytes / 4) - 1;
+#elif defined(__aarch64__)
+  return vminvq_u32((uint32x4_t)mask);
+#else
+  return Fold<int32_t, kBytes>((Vector<int32_t>)mask, [](auto a, auto b) { return a & b; });
+#endif
+}
+template <class T>
+INLINE bool All(Pack<T> mask) {
+  return AllLanes(mask.v[0] & mask.v[1] & mask.v[2] & mask.v[3]);
+}
 
 // 1 / sqrt(a), to 11 bits or more. A finite `a` must be below 2^126.
 INLINE Pack<float> RoughRsqrt(Pack<float> a) {

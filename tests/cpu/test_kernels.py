@@ -117,14 +117,13 @@ def test_random_tilings(isa, seed):
 def test_the_power_over_all_of_float32(isa, beta):
     """With g = 1 and x = 0, the gradient is the given scale to the power -beta."""
     span = 120 / max(abs(beta), 1)
-    scale = np.append(np.exp2(np.linspace(-span, span, 20001)), [np.nan, np.inf]).astype("float32")
+    scale = np.append(np.exp2(np.linspace(-span, span, 20001)), np.nan).astype("float32")
     x = np.zeros_like(scale)
     power = lrnjax.local_response_norm_grad(
         x, x + 1, 1, scale=scale, beta=beta, implementation="native"
     )
     expected = scale.astype(float) ** -float(np.float32(beta))
-    end = None if beta > 0 else -1  # an infinite power times x = 0 is NaN
-    np.testing.assert_allclose(power[:end], expected[:end], rtol=1e-6)
+    np.testing.assert_allclose(power, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])

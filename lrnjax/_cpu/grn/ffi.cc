@@ -1,5 +1,8 @@
 // Global response normalization's FFI entries. x is (images, positions, channels) if
 // `channels_last`, and else (images, channels, positions). `mask` is optional.
+//
+// The caller multiplies `sum_gx` by the relative norms, to get the gradient of gamma. It cannot do
+// that for an image with an infinite norm, so there `sum_gx` is already the product.
 #include <vector>
 
 #include "entry.h"
@@ -36,8 +39,8 @@ void RunPasses(Runner runner, GrnJob job) {
     job.passes = GrnPasses::kBoth;
     return runner.Run(LRNJAX_KERNEL(PlanGrn), job);
   }
-  std::vector<double> scaled_sum_gx(job.g ? job.images * job.channels : 0);  // room for any type
-  job.scaled_sum_gx = scaled_sum_gx.data();
+  std::vector<double> boosted_sum_gx(job.g ? job.images * job.channels : 0);  // room for any type
+  job.boosted_sum_gx = boosted_sum_gx.data();
   for (const GrnPasses pass : {GrnPasses::kSums, GrnPasses::kResult}) {
     job.passes = pass;
     runner.Run(LRNJAX_KERNEL(PlanGrn), job);

@@ -23,7 +23,7 @@ struct GrnImage {
   Array<F> mask;
   Channels<F> channels;
   F* scratch[kScratchArrays];
-  F* scaled_sum_gx;  // times Channels::BackwardRescaleFactor
+  F* boosted_sum_gx;  // times kBoost
 
   GrnImage(const GrnJob& job, int64_t image, void* memory)
       : layout{job.channels, job.positions},
@@ -35,8 +35,8 @@ struct GrnImage {
     for (int i = 0; i < kScratchArrays; ++i) {
       scratch[i] = static_cast<F*>(memory) + i * Padded(job.channels);
     }
-    F* const shared = Array<F>(job.scaled_sum_gx, image, job.channels).data;
-    scaled_sum_gx = shared ? shared : scratch[kScratchArrays - 1];
+    F* const shared = Array<F>(job.boosted_sum_gx, image, job.channels).data;
+    boosted_sum_gx = shared ? shared : scratch[kScratchArrays - 1];
   }
 
   INLINE void Prefetch(const Array<T>& array, Place at) const {
@@ -80,46 +80,48 @@ struct GrnImage {
     self.channels.SetNorms(range, sums, factors);
   }
 
-  static NOINLINE void Forward(const GrnImage self, Range range) {
+  // This and Backward return false, and write nothing, if the image needs the slow path.
+  static NOINLINE bool Forward(const GrnImage self, Range range) {
     F* const gains = self.scratch[0];
     F* const offsets = self.scratch[1];
-    self.channels.ForwardFactors(range, gains, offsets);
+    if (!self.channels.ForwardFactors(range, gains, offsets)) return false;
     self.layout.ForPacks(range, [&](Place at) ALWAYS_INLINE {
       self.Put(at, self.x.At(at.i) * at.Of(gains) + at.Of(offsets));
     });
+    return true;
   }
 
   static NOINLINE void BackwardSums(const GrnImage self, Range range) {
     F* const sum_gx = self.scratch[0];
     F* const sum_g = self.scratch[1];
-    const F factor = self.channels.BackwardRescaleFactor();
     self.layout.Sum(range, {sum_gx, sum_g}, self.scratch + 2, [&](Place at) ALWAYS_INLINE {
       self.Prefetch(self.x, at);
       self.Prefetch(self.g, at);
-      Pack<F> v = self.x.At(at.i) * factor;
+      Pack<F> v = self.x.At(at.i);
       // A masked NaN or infinity would spoil every gradient, even where g is 0.
       if (self.mask.data) v = Keep(at.IsUnmasked(self.mask) | (v - v == 0), v);
       const Pack<F> cotangent = self.g.At(at.i);
-      return Terms<F, 2>{{cotangent * v, cotangent}};
+      return Terms<F, 2>{{cotangent * (v * kBoost<F>), cotangent}};
     });
-    const Array<F> scaled(self.scaled_sum_gx, 0, self.channels.count);
+    const Array<F> boosted(self.boosted_sum_gx, 0, self.channels.count);
     for (int64_t c = range.begin; c < range.end; c += Pack<F>::kSize) {
-      scaled.Put(c, range.end, Load(sum_gx + c), 0);
-      self.channels.sum_gx.Put(c, range.end, Load(sum_gx + c) * (1 / factor), 0);
+      boosted.Put(c, range.end, Load(sum_gx + c), 0);
+      self.channels.sum_gx.Put(c, range.end, Load(sum_gx + c) * (1 / kBoost<F>), 0);
       self.channels.sum_g.Put(c, range.end, Load(sum_g + c), 0);
     }
   }
 
-  static NOINLINE void Backward(const GrnImage self, Range range) {
+  static NOINLINE bool Backward(const GrnImage self, Range range) {
     F* const gains = self.scratch[0];
-    F* const inverses = self.scratch[1];
-    F* const norm_grads = self.scratch[2];
-    const Array<F> scaled(self.scaled_sum_gx, 0, self.channels.count);
-    self.channels.BackwardFactors(range, scaled, gains, inverses, norm_grads);
+    F* const firsts = self.scratch[1];
+    F* const seconds = self.scratch[2];
+    const Array<F> boosted(self.boosted_sum_gx, 0, self.channels.count);
+    if (!self.channels.BackwardFactors(range, boosted, gains, firsts, seconds)) return false;
     self.layout.ForPacks(range, [&](Place at) ALWAYS_INLINE {
-      const Pack<F> through_norm = self.Counted(at) * at.Of(inverses) * at.Of(norm_grads);
+      const Pack<F> through_norm = self.Counted(at) * at.Of(firsts) * at.Of(seconds);
       self.Put(at, self.g.At(at.i) * at.Of(gains) + through_norm);
     });
+    return true;
   }
 };
 
@@ -142,7 +144,8 @@ void RunTask(const GrnJob& job, int64_t task, void* scratch, double*) {
     job.g ? Passes::BackwardSums(image, range) : Passes::ForwardSums(image, range);
   }
   if (job.passes != GrnPasses::kSums) {
-    job.g ? Passes::Backward(image, range) : Passes::Forward(image, range);
+    const bool is_done = job.g ? Passes::Backward(image, range) : Passes::Forward(image, range);
+    if (!is_done) lrnjax::RedoGrn(job, task / parts, range.begin, range.end);
   }
 }
 

@@ -19,11 +19,11 @@ struct GrnJob {
   const void* mask;  // (images, positions) of 0 or 1, or null
   const void* gamma;
   const void* beta;
-  void* norms;          // (images, channels), written forward and read backward
-  void* sum_gx;         // (images, channels), written backward
-  void* sum_g;          // likewise
-  void* scaled_sum_gx;  // likewise, handed from one pass to the next; null with kBoth
-  void* out;            // y or dx
+  void* norms;           // (images, channels), written forward and read backward
+  void* sum_gx;          // (images, channels), written backward
+  void* sum_g;           // likewise
+  void* boosted_sum_gx;  // likewise, handed from one pass to the next; null with kBoth
+  void* out;             // y or dx
   GrnPasses passes;
   int threads;
 };

@@ -58,8 +58,9 @@ struct ChannelsFirst {
     const int64_t last = (positions - 1) / kSize * kSize;
     const Mask<F> tail = FirstLanes<F>(positions - last);
     for (int64_t c = range.begin; c < range.end; ++c) {
-      const auto at = [&](int64_t p)
-                          ALWAYS_INLINE { return term(Place{c * positions + p, c, p, 0}); };
+      const auto at = [&](int64_t p) ALWAYS_INLINE {
+        return term(Place{c * positions + p, c, p, 0});
+      };
       Terms<F, kCount> total{};
       Terms<F, kCount> part = at(last);
       FOR_EACH_SUM part.of[k] = Keep(tail, part.of[k]);

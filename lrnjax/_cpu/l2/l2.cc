@@ -2,7 +2,7 @@
 #include "l2/l2.h"
 
 #include "l2/lines.h"
-#include "rescale.h"
+#include "range.h"
 
 namespace {
 
@@ -14,73 +14,88 @@ struct L2Task {
 
   Array<T> x, g, out;
   Array<F> norms;
-  F epsilon, slope_at_zero;
+  F epsilon;  // NaN if it is above every ordinary norm
+  F slope_at_zero;
   int64_t task_end;
 
-  // 1 / max(norm, least), or 1 if both are 0.
-  template <class V, class Least>
-  static INLINE V Inverse(V norm, Least least) {
-    const V divisor = Select(norm < least, V{} + least, norm);
-    return 1 / Select(divisor == 0, V{} + 1, divisor);
+  // 1 / max(norm, epsilon), or NaN unless both are ordinary.
+  template <class V>
+  INLINE V Inverse(V norm) const {
+    const V divisor = Select(norm > epsilon, norm, V{} + epsilon);
+    return Select(IsOrdinaryNorm<F>(norm), 1 / divisor, V{} + kNaN<F>);
   }
 
+  // Each pass returns whether there is nothing to redo.
   template <class Lines>
-  INLINE void Forward(const Lines& lines) const {
+  INLINE bool Forward(const Lines& lines) const {
     using V = typename Lines::Value;
     auto sums = lines.Take(0);
-    auto factors = lines.Take(1);
-    auto inverses = lines.Take(2);
+    auto inverses = lines.Take(1);
     lines.Sum(sums, [&](int64_t, int64_t i) ALWAYS_INLINE {
       x.Prefetch(i + lines.Ahead());
       const Pack<F> v = x.At(i);
       return v * v;
     });
-    // Where the squares may have overflowed or underflowed, sum again times a power of two.
-    bool rescaled = false;
-    lines.ForValues([&](int64_t slot, int64_t) ALWAYS_INLINE {
-      factors[slot] = RescaleFactor<F>(sums[slot]);
-      rescaled |= Any((factors[slot] < 1) | (factors[slot] > 1));
-    });
-    if (__builtin_expect(rescaled, 0)) {
-      lines.Sum(sums, [&](int64_t slot, int64_t i) ALWAYS_INLINE {
-        const Pack<F> v = x.At(i) * factors[slot];
-        return v * v;
-      });
-    }
+    bool is_done = true;
     lines.ForValues([&](int64_t slot, int64_t line) ALWAYS_INLINE {
       const V norm = Sqrt(sums[slot]);
-      if (norms.data) lines.Set(norms, line, norm / factors[slot]);
-      inverses[slot] = Inverse(norm, epsilon * factors[slot]);
+      if (norms.data) lines.Set(norms, line, norm);
+      inverses[slot] = Inverse(norm);
+      is_done &= All(inverses[slot] > 0);
     });
+    if (__builtin_expect(!is_done, 0)) is_done = SpareZeros(lines, inverses);
     lines.ForPacks(task_end, [&](int64_t slot, int64_t i, int64_t end) ALWAYS_INLINE {
-      out.Put(i, end, x.At(i) * factors[slot] * inverses[slot], lines.Ahead());
+      out.Put(i, end, x.At(i) * inverses[slot], lines.Ahead());
     });
+    return is_done;
+  }
+
+  // Keeps lines of zeros, as after a ReLU, off the slow path.
+  template <class Lines, class Values>
+  INLINE bool SpareZeros(const Lines& lines, Values& inverses) const {
+    using V = typename Lines::Value;
+    auto nonzeros = lines.Take(2);
+    lines.Sum(nonzeros,
+              [&](int64_t, int64_t i) ALWAYS_INLINE { return Drop(x.At(i) == 0, Splat<F>(1)); });
+    bool is_done = true;
+    lines.ForValues([&](int64_t slot, int64_t) ALWAYS_INLINE {
+      inverses[slot] = Select(nonzeros[slot] == 0, V{} + 1, inverses[slot]);
+      is_done &= All(inverses[slot] > 0);
+    });
+    return is_done;
   }
 
   // dx = (g - y * (g . y)) / norm. Below epsilon the divisor is constant, so g . y drops out.
+  // Each y is taken times kRootOfBoost.
   template <class Lines>
-  INLINE void Backward(const Lines& lines) const {
+  INLINE bool Backward(const Lines& lines) const {
     using V = typename Lines::Value;
     auto inverses = lines.Take(0);
-    auto g_dot_y = lines.Take(1);
-    auto slopes = lines.Take(2);
+    auto slopes = lines.Take(1);
+    auto factors = lines.Take(2);  // first g . y, and then what multiplies x
     lines.ForValues([&](int64_t slot, int64_t line) ALWAYS_INLINE {
-      inverses[slot] = Inverse(lines.Get(norms, line), epsilon);
+      const V norm = lines.Get(norms, line);
+      const V inverse = Inverse(norm);
+      inverses[slot] = Select(norm == 0, V{}, inverse * kRootOfBoost<F>);
+      slopes[slot] = Select(norm == 0, V{} + slope_at_zero, inverse);
     });
-    lines.Sum(g_dot_y, [&](int64_t slot, int64_t i) ALWAYS_INLINE {
+    lines.Sum(factors, [&](int64_t slot, int64_t i) ALWAYS_INLINE {
       x.Prefetch(i + lines.Ahead());
       g.Prefetch(i + lines.Ahead());
       return g.At(i) * (x.At(i) * inverses[slot]);
     });
+    bool is_done = true;
     lines.ForValues([&](int64_t slot, int64_t line) ALWAYS_INLINE {
       const V norm = lines.Get(norms, line);
-      g_dot_y[slot] = Select(norm < epsilon, V{}, g_dot_y[slot]);
-      slopes[slot] = Select(norm == 0, V{} + slope_at_zero, inverses[slot]);
+      factors[slot] = Select(norm < epsilon, V{}, factors[slot] * (slopes[slot] * inverses[slot]));
+      const V bound = factors[slot] * norm * 2 + slopes[slot];  // no x is larger than the norm
+      is_done &= All(bound * 0 == 0);
     });
     lines.ForPacks(task_end, [&](int64_t slot, int64_t i, int64_t end) ALWAYS_INLINE {
-      const Pack<F> dx = (g.At(i) - x.At(i) * inverses[slot] * g_dot_y[slot]) * slopes[slot];
+      const Pack<F> dx = g.At(i) * slopes[slot] - x.At(i) * factors[slot] * (1 / kBoost<F>);
       out.Put(i, end, dx, lines.Ahead());
     });
+    return is_done;
   }
 };
 
@@ -112,18 +127,27 @@ void RunTask(const L2Job& job, int64_t index, void* scratch, double*) {
   const int64_t first_line = index % tiling.across * tiling.width;
   const int64_t first_slab = index / tiling.across * tiling.slabs_per_task;
   const int64_t end_slab = Min(tiling.slabs, first_slab + tiling.slabs_per_task);
-  const L2Task<T> task{{job.x, 0, job.elements},    {job.g, 0, job.elements},
-                       {job.out, 0, job.elements},  {job.norms, 0, tiling.slabs * axis.stride},
-                       static_cast<F>(job.epsilon), static_cast<F>(job.slope_at_zero),
+  const L2Task<T> task{{job.x, 0, job.elements},
+                       {job.g, 0, job.elements},
+                       {job.out, 0, job.elements},
+                       {job.norms, 0, tiling.slabs * axis.stride},
+                       job.epsilon < kRootOfBoost<F> ? static_cast<F>(job.epsilon) : kNaN<F>,
+                       static_cast<F>(job.slope_at_zero),
                        end_slab * axis.period};
   const auto run = [&](auto lines) ALWAYS_INLINE {
+    bool is_done = true;
     for (int64_t slab = first_slab; slab < end_slab; ++slab) {
       lines.MoveTo(slab * axis.period + first_line, slab * axis.stride + first_line);
-      job.g ? task.Backward(lines) : task.Forward(lines);
+      is_done &= job.g ? task.Backward(lines) : task.Forward(lines);
     }
+    return is_done;
   };
-  if (axis.stride == 1) return run(ContiguousLine<F>(axis.period));
-  run(StridedLines<F>(axis, Min(tiling.width, axis.stride - first_line), scratch));
+  const int64_t width = Min(tiling.width, axis.stride - first_line);
+  const bool is_done = axis.stride == 1 ? run(ContiguousLine<F>(axis.period))
+                                        : run(StridedLines<F>(axis, width, scratch));
+  if (is_done) return;
+  const int64_t begin = first_slab * axis.stride + first_line;
+  lrnjax::RedoL2(job, {begin, width, axis.stride, end_slab - first_slab});
 }
 
 }  // namespace

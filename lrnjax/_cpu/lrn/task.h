@@ -9,6 +9,7 @@
 #include "lrn/lrn.h"
 #include "lrn/tiling.h"
 #include "power.h"
+#include "range.h"
 
 namespace {
 
@@ -17,7 +18,7 @@ namespace {
 template <class F>
 struct Ring {
   F* direct;     // g * scale^-beta
-  F* terms;      // x / scale, or its product with `direct`: see StoreRatios and StoreProducts
+  F* terms;      // direct * x / scale, times kBoost
   int64_t wrap;  // a mask for the index
 
   INLINE void Put(F* array, int64_t i, Pack<F> v) const {
@@ -31,10 +32,6 @@ struct LrnTask {
   using F = Wide<T>;
   static constexpr int kSize = Pack<F>::kSize;
 
-  // direct * x / scale can underflow although the gradient, which multiplies it by x, is in range.
-  // So it is stored times this, the largest x whose square is finite.
-  static constexpr F kBoost = sizeof(F) == 4 ? 0x1p64 : 0x1p512;
-
   const LrnTiling tiling;
   const Array<T> x, g, out;
   const Array<F> saved_scale;
@@ -42,6 +39,7 @@ struct LrnTask {
   F* const scales;         // of one run
   const F a, beta, k;
   const Power<F> power;
+  const ScaleRange<F> range;
   int64_t begin, width;  // of its first run
 
   // Takes `tiling.width` elements from `scratch`.
@@ -56,7 +54,8 @@ struct LrnTask {
         a(Array<F>(job.constants, group, lrnjax::kConstants).data[lrnjax::kA]),
         beta(Array<F>(job.constants, group, lrnjax::kConstants).data[lrnjax::kBeta]),
         k(Array<F>(job.constants, group, lrnjax::kConstants).data[lrnjax::kK]),
-        power(beta) {
+        power(beta),
+        range(a, beta, weights, job.taps) {
     scratch += tiling.width;
     const int64_t column = index % tiling.across * tiling.width;
     begin = index / tiling.across * tiling.runs * tiling.pitch + column;
@@ -75,45 +74,42 @@ struct LrnTask {
            End(run) + tiling.after + kSize <= x.size;
   }
 
-  // Writes y from `scales`, and saves those if asked to.
-  NOINLINE void WriteOutput(int64_t run) const {
+  // Writes y from `scales`, and saves those if asked to. Returns whether there is nothing to redo.
+  NOINLINE bool WriteOutput(int64_t run, bool zeros_are_exact) const {
     const Array<T> x = this->x;
     const Array<T> y = out;
     const Array<F> saved = saved_scale;
     const Power<F> power = this->power;
+    const ScaleRange<F> range = this->range;
     const int64_t end = End(run);
     const int64_t next = tiling.pitch;
     const F* scales = this->scales;
+    bool is_done = true;
     for (int64_t i = Begin(run); i < end; i += kSize, scales += kSize) {
-      const Pack<F> scale = Load(scales);
+      Pack<F> scale = Load(scales);
       if (saved.data) saved.Put(i, end, scale, next);
-      y.Put(i, end, power.Times(x.At(i), scale), next);
+      Pack<F> v = x.At(i);
+      is_done &= range.ScreenInput(v, scale, zeros_are_exact);
+      y.Put(i, end, v * power(scale), next);
     }
+    return is_done;
   }
 
-  // Fills the ring with `direct` and kBoost * direct * x / scale.
-  NOINLINE void StoreProducts(int64_t run, Ring<F> ring) const {
-    const Power<F> power = this->power;
-    ForEachPack(run, [&](int64_t slot, int64_t, auto x, auto g, auto scale) ALWAYS_INLINE {
-      const Pack<F> direct = power.Times(g, scale);
-      Store(ring.direct + (slot & ring.wrap), direct);
-      ring.Put(ring.terms, slot, direct * power.Over(x * kBoost, scale));
-    });
-  }
-
-  // Fills the ring with `direct` and x / scale. With kGrads, adds to the gradients of beta and k.
+  // Fills the ring. With kGrads, adds to the gradients of beta and k.
   template <bool kGrads>
-  NOINLINE void StoreRatios(int64_t run, Ring<F> ring, double* sums) const {
+  NOINLINE void StoreTerms(int64_t run, Ring<F> ring, bool zeros_are_exact, double* sums) const {
     const Power<F> power = this->power;
+    const ScaleRange<F> range = this->range;
     ConstantGrads<F> grads;
     ForEachPack(run, [&](int64_t slot, int64_t left, auto x, auto g, auto scale) ALWAYS_INLINE {
-      if (left < kSize) g = Keep(FirstLanes<F>(left), g);
+      if (__builtin_expect(left < kSize, 0)) g = Keep(FirstLanes<F>(left), g);
+      range.ScreenCotangent(g, scale, zeros_are_exact);
       Pack<F> log2;
-      const Pack<F> direct = power.Times(g, scale, kGrads ? &log2 : nullptr);
-      const Pack<F> ratio = power.Over(x, scale);
-      ring.Put(ring.direct, slot, direct);
-      ring.Put(ring.terms, slot, ratio);
-      if (kGrads) grads.Add(x, direct, ratio, log2);
+      const Pack<F> factor = power(scale, kGrads ? &log2 : nullptr);
+      const Pack<F> term = BoostedTerm(x, g, scale, factor);
+      Store(ring.direct + (slot & ring.wrap), g * factor);
+      ring.Put(ring.terms, slot, term);
+      if (kGrads) grads.Add(term, scale, log2);
     });
     if (kGrads) grads.AddTo(sums, beta);
   }

@@ -8,6 +8,7 @@
 #include "constant_grads.h"
 #include "pool/images.h"
 #include "power.h"
+#include "range.h"
 
 namespace {
 
@@ -18,7 +19,6 @@ struct ChannelWindow {
   Int<F> channels, before, after;
 
   INLINE ChannelWindow Mirrored() const { return {channel, channels, after, before}; }
-  INLINE ChannelWindow Alone() const { return {channel, channels, 0, 0}; }
 
   // Calls f(j, mask) for each neighbour j of the pack at i. The mask says which lanes have it.
   template <class Function>
@@ -45,11 +45,12 @@ class Stages {
         beta_(Constant(lrnjax::kBeta)),
         k_(Constant(lrnjax::kK)),
         power_(beta_),
+        range_(a_, beta_, nullptr, job.before + 1 + job.after),
         channel_(scratch.Take<Int<F>>(size)),
         bias_(scratch.Take<F>(size)),
-        ratios_(scratch.Take<F>(size, Max(job.before, job.after))),
+        terms_(scratch.Take<F>(size, Max(job.before, job.after))),
         u_(scratch.Take<F>(size, Max(job.before, job.after))),
-        d_(scratch.Take<F>(size, Max(job.before, job.after))) {}
+        d_(scratch.Take<F>(size)) {}
 
   // LRN's input.
   F* u() const { return u_; }
@@ -76,18 +77,29 @@ class Stages {
 
   // LRN of u. `to` must not be u, which later windows still read.
   void Normalize(int64_t n, F* to, Upcoming upcoming) const {
-    WithPower([&](auto power) { MultiplyByPower(power, n, to, upcoming); });
+    const bool is_done =
+        WithPower([&](auto power) { return MultiplyByPower(power, n, to, upcoming); });
+    if (!is_done) Redo(n, nullptr, to, nullptr);
   }
 
   // Takes the cotangent d back through LRN and ReLU. If `constant_grads` is not null, adds the
   // chunk's share of the gradients of a, beta and k to it.
   void Backpropagate(int64_t n, F* to, double* constant_grads, Upcoming first,
                      Upcoming second) const {
-    WithPower([&](auto power) {
-      constant_grads ? StoreRatios<true>(power, n, constant_grads, first)
-                     : StoreRatios<false>(power, n, nullptr, first);
+    ConstantGrads<F> grads = WithPower([&](auto power) {
+      return constant_grads ? StoreTerms<true>(power, n, to, first)
+                            : StoreTerms<false>(power, n, to, first);
     });
-    Gradient(n, to, second);
+    grads.of_a = Gradient(n, to, second);
+    // A term or a product that is not finite shows in the gradient of a.
+    if (!constant_grads) {
+      if (!__builtin_isfinite(SumOfLanes<F>(grads.of_a))) Redo(n, d_, to, nullptr);
+      return;
+    }
+    double sums[lrnjax::kConstants] = {};
+    grads.AddTo(sums, beta_);
+    if (!AreFinite(sums, lrnjax::kConstants)) Redo(n, d_, to, sums);
+    for (int i = 0; i < lrnjax::kConstants; ++i) constant_grads[i] += sums[i];
   }
 
  private:
@@ -96,8 +108,29 @@ class Stages {
   }
 
   template <class Function>
-  INLINE void WithPower(Function f) const {
-    UsualPower<F>::Fits(beta_, k_) ? f(UsualPower<F>{}) : f(power_);
+  INLINE auto WithPower(Function f) const {
+    return beta_ == UsualPower<F>::kBeta ? f(UsualPower<F>{}) : f(power_);
+  }
+
+  // Hands the chunk to LRN's slow path. `g` is null forward, and `sums` may be.
+  COLD void Redo(int64_t n, const F* g, F* to, double* sums) const {
+    lrnjax::LrnJob lrn{};
+    lrn.type = sizeof(F) == 4 ? Type::kF32 : Type::kF64;
+    lrn.groups = 1;
+    lrn.elements = n;
+    lrn.axis_count = 1;
+    lrn.axes[0] = {1, job_.channels, job_.before, job_.after};
+    lrn.taps = job_.before + 1 + job_.after;
+    lrn.constants = Array<F>(job_.constants, group_, lrnjax::kConstants).data;
+    lrn.x = u_;
+    lrn.g = g;
+    lrn.out = to;
+    lrn.constant_grads = sums;
+    lrnjax::RedoLrn(lrn, 0, {0, n, n, 1}, sums);
+  }
+
+  bool ZerosAreExact(int64_t n) const {
+    return k_ == 0 && range_.KeepsAll(Array<F>(u_, 0, n), 0, n);
   }
 
   ChannelWindow<F> Window() const {
@@ -105,105 +138,106 @@ class Stages {
             static_cast<Int<F>>(job_.after)};
   }
 
-  // Calls f(i, sum of squares, scale) for each pack. A scale is computed an iteration early, so
-  // that its loads overlap the long chain of products in f.
+  // Calls f(i, scale) for each pack. A scale is computed an iteration early, so that its loads
+  // overlap the long chain of products in f.
   template <class Function>
   INLINE void ForScales(int64_t n, Function f) const {
     const ChannelWindow<F> window = Window();
     const F* u = u_;
     const F a = a_;
     const F k = k_;
-    const auto squares_at = [&](int64_t i) ALWAYS_INLINE {
+    const auto scale_at = [&](int64_t i) ALWAYS_INLINE {
       P sum = Load(u + i) * Load(u + i);
       window.ForNeighbours(i, [&](int64_t j, Mask<F> has_it) ALWAYS_INLINE {
         const P v = Select(has_it, Load(u + j), P{});
         sum = sum + v * v;
       });
-      // 0 times squares that overflowed is still 0.
-      if (__builtin_expect(a == 0, 0)) sum = Drop(sum == kInfinity<F>, sum);
-      return sum;
+      return k + a * Inside(n - i, sum);
     };
-    P next_squares{};
     P next_scale{};
     for (int64_t i = -kSize; i < n; i += kSize) {
-      const P squares = next_squares;
       const P scale = next_scale;
-      if (i + kSize < n) {
-        next_squares = squares_at(i + kSize);
-        next_scale = k + a * next_squares;
-      }
-      if (i >= 0) f(i, squares, scale);
+      if (i + kSize < n) next_scale = scale_at(i + kSize);
+      if (i >= 0) f(i, scale);
     }
   }
 
+  // The first `count` lanes. Those beyond the chunk hold anything.
+  static INLINE P Inside(int64_t count, P v) {
+    return __builtin_expect(count < kSize, 0) ? Keep(FirstLanes<F>(count), v) : v;
+  }
+
+  // Returns whether there is nothing to redo.
   template <class AnyPower>
-  NOINLINE void MultiplyByPower(AnyPower power, int64_t n, F* to, Upcoming upcoming) const {
+  NOINLINE bool MultiplyByPower(AnyPower power, int64_t n, F* to, Upcoming upcoming) const {
     const F* u = u_;
-    ForScales(n, [&](int64_t i, P, P scale) ALWAYS_INLINE {
+    const ScaleRange<F> range = range_;
+    const bool zeros_are_exact = ZerosAreExact(n);
+    bool is_done = true;
+    ForScales(n, [&](int64_t i, P scale) ALWAYS_INLINE {
       upcoming.Fetch(i);
-      Store(to + i, power.Times(Load(u + i), scale));
-    });
-  }
-
-  // Multiplies d by scale^-beta, and stores u / scale apart, since their product could underflow.
-  template <bool kGrads, class AnyPower>
-  NOINLINE void StoreRatios(AnyPower power, int64_t n, double* constant_grads,
-                            Upcoming upcoming) const {
-    const F* u = u_;
-    F* d = d_;
-    F* ratios = ratios_;
-    ConstantGrads<F> grads;
-    ForScales(n, [&](int64_t i, P squares, P scale) ALWAYS_INLINE {
-      upcoming.Fetch(i);
-      P log2;
       P x = Load(u + i);
-      P direct = power.Times(Load(d + i), scale, kGrads ? &log2 : nullptr);
-      P ratio = power.Over(x, scale);
-      Store(d + i, direct);
-      Store(ratios + i, ratio);
-      if constexpr (kGrads) {
-        if (n - i < kSize) {  // the lanes beyond the chunk hold anything
-          const Mask<F> inside = FirstLanes<F>(n - i);
-          x = Keep(inside, x);
-          direct = Keep(inside, direct);
-          ratio = Keep(inside, ratio);
-          squares = Keep(inside, squares);
-        }
-        grads.Add(x, direct, ratio, log2);
-        // Where the squares overflowed, the ratio is 0 and so is the term.
-        grads.of_a += Products(direct, ratio * Drop(squares == kInfinity<F>, squares));
-      }
+      is_done &= range.ScreenInput(x, scale, zeros_are_exact);
+      Store(to + i, x * power(scale));
     });
-    if (kGrads) grads.AddTo(constant_grads, beta_);
+    return is_done;
   }
 
-  // The gradient of u, from what StoreRatios left. It is 0 where ReLU cut u off.
-  NOINLINE void Gradient(int64_t n, F* to, Upcoming upcoming) const {
+  // Stores `direct` and the terms, as in lrn/lrn.cc. With kGrads, sums those for beta and k.
+  template <bool kGrads, class AnyPower>
+  NOINLINE ConstantGrads<F> StoreTerms(AnyPower power, int64_t n, F* direct,
+                                       Upcoming upcoming) const {
     const F* u = u_;
     const F* d = d_;
-    const F* ratios = ratios_;
-    const F factor = -2 * a_ * beta_;
-    // Without a factor, a neighbour that is not finite must have no effect.
-    const ChannelWindow<F> window = factor == 0 ? Window().Alone() : Window().Mirrored();
-    const F cut_off = job_.relu ? 0 : __builtin_nan("");  // no u equals NaN
+    F* terms = terms_;
+    const ScaleRange<F> range = range_;
+    const bool zeros_are_exact = ZerosAreExact(n);
+    ConstantGrads<F> grads;
+    ForScales(n, [&](int64_t i, P scale) ALWAYS_INLINE {
+      upcoming.Fetch(i);
+      P g = Load(d + i);
+      range.ScreenCotangent(g, scale, zeros_are_exact);
+      P log2;
+      const P factor = power(scale, kGrads ? &log2 : nullptr);
+      const P term = BoostedTerm(Load(u + i), g, scale, factor);
+      Store(direct + i, g * factor);
+      Store(terms + i, term);
+      if constexpr (kGrads) grads.Add(Inside(n - i, term), scale, log2);
+    });
+    return grads;
+  }
+
+  // Turns `direct` into the gradient of u, which is 0 where ReLU cut u off. Returns the chunk's
+  // share of the gradient of a.
+  NOINLINE Vector<F> Gradient(int64_t n, F* direct, Upcoming upcoming) const {
+    const F* u = u_;
+    const F* terms = terms_;
+    const F factor = -2 * a_ * beta_ / kBoost<F>;
+    const ChannelWindow<F> window = Window().Mirrored();
+    const F cut_off = job_.relu ? 0 : kNaN<F>;  // no u equals NaN
+    Vector<F> of_a{};
     for (int64_t i = 0; i < n; i += kSize) {
       upcoming.Fetch(i);
-      const P weight = factor * Load(u + i);
-      P sum = Load(d + i) + Load(d + i) * (Load(ratios + i) * weight);
+      P sum = Load(terms + i);
       window.ForNeighbours(i, [&](int64_t j, Mask<F> has_it) ALWAYS_INLINE {
-        sum = Select(has_it, sum + Load(d + j) * (Load(ratios + j) * weight), sum);
+        sum = Select(has_it, sum + Load(terms + j), sum);
       });
-      Store(to + i, Select(Load(u + i) == cut_off, P{}, sum));
+      const P x = Inside(n - i, Load(u + i));
+      const P product = Inside(n - i, x * sum);
+      Store(direct + i, Select(x == cut_off, P{}, Load(direct + i) + product * factor));
+      of_a += Products(product, x);
     }
+    return of_a;
   }
 
   const PoolJob& job_;
   const int64_t group_;
   const F a_, beta_, k_;
   const Power<F> power_;
+  const ScaleRange<F> range_;
   Int<F>* const channel_;
   F* const bias_;
-  F* const ratios_;
+  F* const terms_;
   F* const u_;
   F* const d_;
 };

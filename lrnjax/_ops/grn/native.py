@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from lrnjax import _cpu
 from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._ops.grn.op import GRN
-from lrnjax._ops.grn.xla import parameter_grads
 
 SPLITS_BATCH: Final = True
 _SHORTEST_RUN = 32  # of contiguous elements; with fewer, most of the kernel's lanes are idle
@@ -57,7 +56,9 @@ def backward(
     target: Target,
 ) -> tuple[Gradients, jax.Array]:
     (norm,) = residuals
-    operands = x, _mask(op, x), op.gamma, norm, g
+    # An infinite norm tells the kernel to recompute the image, and to apply `relative` itself.
+    extreme = _is_extreme(op, norm)
+    operands = x, _mask(op, x), op.gamma, jnp.where(extreme, jnp.inf, norm), g
     dx, sum_gx, sum_g = _cpu.call(
         "grn_backward",
         [x, norm, norm],
@@ -65,7 +66,17 @@ def backward(
         batch=_cpu.batch_of(op, target),
         **_attributes(op, x),
     )
-    return parameter_grads(op, norm, sum_gx, sum_g), dx
+    divisor = jnp.mean(norm, op.channel_axis, keepdims=True) + op.epsilon
+    relative = jnp.where(extreme, 1.0, norm / jnp.where(divisor == 0, 1.0, divisor))
+    others = tuple(axis for axis in range(-x.ndim, 0) if axis != op.channel_axis)
+    return {"gamma": jnp.sum(sum_gx * relative, others), "beta": jnp.sum(sum_g, others)}, dx
+
+
+def _is_extreme(op: GRN, norm: jax.Array) -> jax.Array:
+    """The images whose mean norm, or whose sums of `g * x`, may leave the range."""
+    limit = 2.0 ** (jnp.finfo(norm.dtype).maxexp // 4)
+    largest = jnp.max(norm, op.channel_axis, keepdims=True, initial=0)
+    return (largest > limit) | ((largest > 0) & (largest + op.epsilon < 1 / limit))
 
 
 def _channels_last(op: GRN, shape: tuple[int, ...]) -> bool | None:
