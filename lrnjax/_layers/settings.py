@@ -23,11 +23,8 @@ from lrnjax._ops.lrn.api import local_response_norm
 from lrnjax._ops.lrn.divisive import divisive_norm
 from lrnjax._ops.pool.api import local_response_norm_pool
 
-# The abstract inputs suit any valid settings. They have so many axes that no positive axis of a
-# real input meets a negative one, and a symbolic length holds any pooling window.
-_RANK = 16
-_INPUT = jax.ShapeDtypeStruct((1,) * _RANK, np.float64)
-_INPUT_TO_POOL = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n") * _RANK, np.float64)
+# The abstract input has so many axes that no positive axis of a real input meets a negative one.
+_INPUT = jax.ShapeDtypeStruct((1,) * 16, np.float64)
 
 # The abstract calls that have passed. Linen builds its layers anew in every `apply`.
 _accepted: set[str] = set()
@@ -41,7 +38,9 @@ def for_lrn(layer: Any) -> dict[str, Any]:
 
 def for_pool(layer: Any) -> dict[str, Any]:
     passed_on = _read(layer, *calls.POOL)
-    _try(local_response_norm_pool, x=_INPUT_TO_POOL, **passed_on)
+    sizes = [n for n in jax.tree.leaves(passed_on["window_shape"]) if isinstance(n, int)]
+    holds_the_window = _INPUT.update(shape=(max([1, *sizes]),) * _INPUT.ndim)
+    _try(local_response_norm_pool, x=holds_the_window, **passed_on)
     own = {"use_bias": checks.flag("use_bias", _frozen(layer.use_bias))}
     return passed_on | own | _learnable(layer, stored.LRN_CONSTANTS, passed_on) | _dtypes(layer)
 

@@ -138,6 +138,8 @@ def test_settings_made_inside_jit_may_be_traced(api):
         ("pool", {"strides": (0, 1)}, ValueError, "strides must be at least 1"),
         ("pool", {"strides": (1, 1, 1)}, ValueError, "strides must"),
         ("pool", {"window_shape": (2, 2, 2, 2)}, ValueError, "window_shape must"),
+        ("pool", {"window_shape": (3, 2.0)}, TypeError, "window_shape must be an integer"),
+        ("pool", {"window_shape": 2**40}, ValueError, "window_shape must hold fewer"),
         ("pool", {"axis": -2}, ValueError, "needs 2 axes after axis=-2"),
         ("pool", {"use_bias": "yes"}, TypeError, "use_bias must be a static True or False"),
         ("pool", {"padding": "FULL"}, ValueError, "padding must"),
@@ -182,6 +184,7 @@ def test_a_bad_setting_is_refused_after_an_equal_good_one():
 def test_settings_that_only_some_inputs_suit_are_accepted():
     assert linen.LocalResponseNorm((3, 3), axis=(4, -1), k=1e300).k == 1e300
     assert linen.LocalResponseNormPool(window_shape=(999, 999, 999), axis=0).axis == 0
+    assert linen.LocalResponseNormPool(101, window_shape=9, implementation="plain").size == 101
     assert linen.GeneralizedDivisiveNorm(kernel_size=(3, 3), axis=3).axis == 3
 
 
