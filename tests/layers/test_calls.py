@@ -256,6 +256,24 @@ def test_dtype_is_the_results_type_with_one_rounding():
         assert_close(y, expected(kind, *args))
 
 
+def test_float64_stays_float64_where_explicit_dtypes_are_allowed():
+    x, usual = X[:1] / np.float64(3), jax.config.jax_explicit_x64_dtypes
+    jax.config.update("jax_explicit_x64_dtypes", "allow")
+    try:
+        layers = {kind: make(lrnjax.nnx, kind, param_dtype=jnp.float64) for kind in LAYERS}
+        fixed = lrnjax.nnx.DivisiveNorm(WEIGHTS / 3, axis=(1, 2))
+        call_each = jax.jit(lambda layers, x: ({k: f(x) for k, f in layers.items()}, fixed(x)))
+        ys, y_fixed = call_each(layers, jnp.asarray(x, jnp.float64))
+    finally:
+        jax.config.update("jax_explicit_x64_dtypes", usual)
+    assert {y.dtype for y in (*ys.values(), y_fixed)} == {np.dtype(np.float64)}
+    assert_close(y_fixed, oracle.divisive(x, WEIGHTS / 3, axis=(1, 2)))
+    assert_close(ys["lrn"], oracle.lrn(x, 4, **CONSTANTS))
+    assert_close(ys["gdn"], x / np.sqrt(1 + x**2 / 2))
+    for kind, layer in layers.items():
+        assert_close(ys[kind], expected(kind, nnx.to_pure_dict(nnx.state(layer)), x))
+
+
 @both_apis
 def test_statistics_stay_float32(api):
     y, scale = run(api.LocalResponseNorm(3, **CONSTANTS, return_scale=True, dtype=jnp.float16))
