@@ -1,1 +1,4 @@
-"""Benchmarks: `python -m benchmarks` on a CPU, `python -m benchmarks.gpu` on a GPU."""
+"""`python -m benchmarks` prints the tables of `on_cpu` or `on_gpu`, whichever suits the device.
+
+A table takes `cases`, and has `measure` check and time the `contenders` and `peers` on them.
+"""

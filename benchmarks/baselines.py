@@ -26,8 +26,10 @@ def _space(x: jax.Array, channel_axis: int) -> tuple[int, ...]:
 
 
 def along(v: Any, x: jax.Array, axis: int) -> jax.Array:
-    """A vector in the dtype of x, shaped to broadcast along its `axis`."""
-    return v.astype(x.dtype).reshape([-1 if a == axis else 1 for a in range(x.ndim)])
+    """A vector in the dtype of x, along its `axis`. It is cast last, so that its gradient is
+    summed in float32."""
+    v = v.reshape([-1 if a == axis else 1 for a in range(x.ndim)])
+    return jnp.broadcast_to(v, x.shape).astype(x.dtype)
 
 
 def _pad(v: jax.Array, axes: Sequence[int], window: Sequence[int], padding: str) -> jax.Array:
@@ -176,8 +178,10 @@ def l2(x: jax.Array, *, axis: Axis) -> jax.Array:
     return x / jnp.maximum(jnp.linalg.vector_norm(x, axis=axis, keepdims=True), 1e-12)
 
 
-def grn(x: jax.Array, gamma: jax.Array, beta: jax.Array, *, axis: int) -> jax.Array:
-    response = jnp.sqrt(jnp.sum(x * x, _space(x, axis), keepdims=True))
+def grn(
+    x: jax.Array, gamma: jax.Array, beta: jax.Array, *, axis: int, spatial_axes: Axis | None = None
+) -> jax.Array:
+    response = jnp.sqrt(jnp.sum(x * x, spatial_axes or _space(x, axis), keepdims=True))
     relative = response / (response.mean(axis, keepdims=True) + 1e-6)
     return along(gamma, x, axis) * (x * relative) + along(beta, x, axis) + x
 

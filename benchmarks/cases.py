@@ -1,12 +1,12 @@
-"""What is measured: an operator on an input, the contenders that run it, and the passes."""
+"""What is measured: an operator on an input."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.layers import Layer, PoolLayer
@@ -14,36 +14,28 @@ from benchmarks.layers import Layer, PoolLayer
 # A backward pass is never timed alone. It gives the gradients of x and of every parameter.
 FORWARD = "forward"
 BOTH = "forward + backward"
-RECOMPUTING = "forward + backward, recomputing"  # LRN with cache_scale=False
 
 # The real nets' activations are in the hundreds, and their squares would overflow float16. Inputs
 # of about 1 with alpha this much larger give the same scale, far enough from k to be checked.
 _ALPHA_GAIN = 1e4
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Case:
     operator: str  # a key of `contenders.OPERATORS` or `nets.NETS`
     name: str
     shape: tuple[int, ...]  # of x, with the batch first
     last: bool  # whether the channels are
     kwargs: dict[str, Any]  # for the public function
-    contenders: tuple[str, ...] = ()
-    passes: tuple[str, ...] = (FORWARD, BOTH)
-    dtype: str = "float32"
-    variant: str = ""  # tells apart the cases of one name
     # More of the function's arguments. They are traced, and get gradients.
-    parameters: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, compare=False)
-    devices: int = 1  # on a CPU, more than one split the batch over an automatic mesh
+    parameters: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    dtype: str = "float32"
+    devices: int = 1  # more than one split the batch over an automatic mesh
     by_hand_in_float32: bool = False  # and rounded once, as lrnjax computes 16-bit types
 
     @property
-    def layout(self) -> str:
-        return "last" if self.last else "first"
-
-    @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * (4 if self.dtype == "float32" else 2)
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
 
     def but(self, **fields: Any) -> Case:
         return dataclasses.replace(self, **fields)
@@ -58,17 +50,6 @@ class Case:
             parameters=self.parameters | {name: np.asarray(self.kwargs[name]) for name in names},
         )
 
-    def passes_of(self, contender: str) -> Iterator[str]:
-        if contender == "copy":
-            yield FORWARD
-            return
-        for name in self.passes:
-            if name == RECOMPUTING and contender not in ("lrnjax", "recycled", "pallas"):
-                continue
-            if name == BOTH and contender == "recycled":  # the cached scale cannot be donated
-                continue
-            yield name
-
 
 def lrn(layer: Layer, batch: int, last: bool) -> Case:
     kwargs = layer.kwargs(last) | {"alpha": layer.alpha * _ALPHA_GAIN}
@@ -77,13 +58,13 @@ def lrn(layer: Layer, batch: int, last: bool) -> Case:
 
 def lrn_pool(pool: PoolLayer, batch: int, last: bool) -> Case:
     kwargs = pool.kwargs(last) | {"alpha": pool.layer.alpha * _ALPHA_GAIN}
-    parameters = pool_bias(pool.layer.channels)
-    return Case("pool", pool.name, pool.shape(batch, last), last, kwargs, parameters=parameters)
+    shape = pool.shape(batch, last)
+    return Case("pool", pool.name, shape, last, kwargs, pool_bias(pool.layer.channels))
 
 
 def learned_constants(fixed: Case) -> Case:
     """The LRN or the fused LRN-pool of `fixed`, with alpha, beta and k as parameters."""
-    return fixed.learning("alpha", "beta", "k").but(variant="learning alpha, beta and k")
+    return fixed.learning("alpha", "beta", "k")
 
 
 def divisive(layer: Layer, batch: int, last: bool, window: tuple[int, ...]) -> Case:
@@ -91,26 +72,24 @@ def divisive(layer: Layer, batch: int, last: bool, window: tuple[int, ...]) -> C
     space, channel = ((1, 2), 3) if last else ((2, 3), 1)
     axis = {1: channel, 2: space, 3: (*space, channel)}[len(window)]
     kwargs = {"weights": weights(window), "beta": 0.75, "axis": axis}
-    variant = f"{'×'.join(map(str, window))} weights"
-    return Case("divisive", layer.name, layer.shape(batch, last), last, kwargs, variant=variant)
+    return Case("divisive", layer.name, layer.shape(batch, last), last, kwargs)
 
 
 def learned_weights(layer: Layer, batch: int, last: bool, *, within: bool) -> Case:
     """`divisive_norm` with 5 weights across channels, or 5×5 within each."""
-    fixed = divisive(layer, batch, last, (5, 5) if within else (5,))
-    return fixed.learning("weights").but(variant=f"learning {fixed.variant}")
+    return divisive(layer, batch, last, (5, 5) if within else (5,)).learning("weights")
 
 
 def over_channels(operator: str, layer: Layer, batch: int, last: bool) -> Case:
     """An operator that needs only the channel axis: "l2", "grn" or "gdn"."""
     make = {"l2": lambda _: {}, "grn": grn_parameters, "gdn": gdn_parameters}[operator]
-    shape, kwargs = layer.shape(batch, last), {"axis": 3 if last else 1}
-    return Case(operator, layer.name, shape, last, kwargs, parameters=make(layer.channels))
+    kwargs = {"axis": 3 if last else 1}
+    return Case(operator, layer.name, layer.shape(batch, last), last, kwargs, make(layer.channels))
 
 
-def net(name: str, batch: int) -> Case:
-    side = {"AlexNet": 227, "CIFAR net": 32, "ConvNeXt V2 block": 224, "codec": 128}[name]
-    return Case(name, name, (batch, side, side, 3), True, {})
+def contrast(layer: Layer, batch: int, last: bool, **kwargs: Any) -> Case:
+    kwargs["axis"] = (1, 2) if last else (2, 3)
+    return Case("lcn", layer.name, layer.shape(batch, last), last, kwargs)
 
 
 def _uniform(low: float, high: float, shape: int | tuple[int, ...], seed: int = 1) -> np.ndarray:

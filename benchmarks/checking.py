@@ -6,7 +6,8 @@ the parameters' gradients included.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,19 +17,6 @@ import numpy as np
 from benchmarks import contenders, nets
 from benchmarks.cases import FORWARD, Case
 from tests import oracle
-
-_ORACLES = {
-    "lrn": oracle.lrn_step,
-    "pool": oracle.lrn_pool_step,
-    "divisive": oracle.divisive_step,
-    "l2": oracle.l2_step,
-    "grn": oracle.grn_step,
-    "gdn": oracle.gdn_step,
-    "lcn": oracle.lcn_step,
-}
-
-# Yardsticks, which do other work than the case describes.
-UNCHECKED = ("copy", "no LRN")
 
 
 class Sample(NamedTuple):
@@ -40,16 +28,8 @@ class Sample(NamedTuple):
     expected: Sequence[np.ndarray]  # y and dx of the two images, then the whole batch's gradients
 
 
-def repeat(images: Any, batch: int) -> Any:
-    return images[np.arange(batch) % 2]
-
-
-def ends(v: Any) -> Any:
-    """The first and last images of a batch."""
-    return v[:: max(len(v) - 1, 1)]
-
-
-def sample(case: Case, contender: str = "lrnjax") -> Sample:
+@functools.lru_cache(16)
+def sample(case: Case) -> Sample:
     rng, batch = np.random.default_rng(0), case.shape[0]
 
     def rounded(v: np.ndarray) -> np.ndarray:
@@ -59,58 +39,55 @@ def sample(case: Case, contender: str = "lrnjax") -> Sample:
         return rounded(rng.standard_normal((2, *shape[1:]), np.float32))
 
     x = normal(case.shape)
-    if contender == "copy":
-        return Sample(x.astype(np.float32), x.astype(np.float32), [], [x * 2])
     if case.operator in nets.NETS:
-        return _net_sample(case, x.astype(np.float32), rng)
+        return _net_sample(case, x.astype(np.float32))
     parameters = {name: rounded(v) for name, v in case.parameters.items()}
-    kwargs = case.kwargs | parameters
-    if leans_back(case, contender):
-        kwargs["before"] = kwargs["size"] // 2
+    kwargs = {name: v for name, v in case.kwargs.items() if name != "cache_scale"} | parameters
     if case.operator == "pool":
         margin = 1e-5 if case.dtype == "float32" else 2**-5
         clear = oracle.has_clear_winner(margin, x, **kwargs)
-        g = normal(clear.shape) * clear
+        g, step = normal(clear.shape) * clear, oracle.lrn_pool_step
     else:
-        g = normal(case.shape)
+        g, step = normal(case.shape), getattr(oracle, f"{case.operator}_step")
     # Gradients are linear in g, so an image that comes n times counts as one with n times its g.
     counts = np.expand_dims([(batch + 1) // 2, batch // 2], tuple(range(1, x.ndim)))
-    y, gradients = _ORACLES[case.operator](x, g * counts, **kwargs)
+    y, gradients = step(x, g * counts, **kwargs)
     expected = [y, gradients["x"] / np.maximum(counts, 1), *map(gradients.get, parameters)]
     x, g, *values = (np.asarray(v, np.float32) for v in (x, g, *parameters.values()))
     return Sample(x, g, values, expected)
 
 
-def leans_back(case: Case, contender: str) -> bool:
-    """PyTorch's even windows have more neighbours before than after."""
-    return contender in ("PyTorch", "torch.compile") and case.kwargs.get("size", 1) % 2 == 0
-
-
-def _net_sample(case: Case, x: np.ndarray, rng: np.random.Generator) -> Sample:
-    """A net's outputs are held to those of the hand-written net, in float32 on the CPU."""
-    parameters = nets.NETS[case.operator].parameters(rng)
-    with jax.default_device(jax.devices("cpu")[0]):
-        y = np.asarray(jax.jit(contenders.function(case, "hand-written"))(x, *parameters))
+def _net_sample(case: Case, x: np.ndarray) -> Sample:
+    """A net's outputs are held to those of the hand-written net in float32."""
+    parameters = list(case.parameters.values())
+    y = np.asarray(jax.jit(contenders.function(case, "hand-written"))(x, *parameters))
     return Sample(x, y, parameters, [y])
 
 
-def error(case: Case, passes: str, sample: Sample, results: Sequence[Any]) -> float:
-    """The largest error, over the largest value. Raises if that is not from rounding alone.
+def inputs(case: Case, convert: Callable[[np.ndarray, str], Any] = np.asarray) -> list[Any]:
+    """The whole batch's `x` and `g`, then the parameters. `convert` takes values and a dtype."""
+    x, g, parameters, _ = sample(case)
+    images = (convert(v, case.dtype)[np.arange(case.shape[0]) % 2] for v in (x, g))
+    return [*images, *(convert(v, "float32") for v in parameters)]
 
-    `results` has the `ends` of y and dx, then the parameters' gradients.
-    """
+
+def check(
+    case: Case, passes: str, results: Sequence[Any], fetch: Callable[[Any], Any] = np.asarray
+) -> None:
+    """Raises if the first or last image's y or dx, or a parameter's gradient, is wrong."""
     # Loose enough for peers that compute in 16 bits. The tests hold lrnjax to its own bounds.
     tolerance = 1e-4 if case.dtype == "float32" else 5e-2
     if case.operator == "gdn" or case.operator in nets.NETS:  # a GPU multiplies matrices in TF32
         tolerance = max(tolerance, 5e-3)
-    expected = sample.expected[: 1 if passes == FORWARD else None]
-    images, errors = ends(np.arange(case.shape[0])) % 2, []
-    for i, (actual, wanted) in enumerate(zip(results[: len(expected)], expected, strict=True)):
-        actual, wanted = np.asarray(actual, np.float32), wanted[images] if i < 2 else wanted
+    ends = slice(None, None, max(case.shape[0] - 1, 1))
+    for i, wanted in enumerate(sample(case).expected[: 1 if passes == FORWARD else None]):
+        actual = results[i]
+        if i < 2:
+            actual, wanted = actual[ends], wanted[np.arange(case.shape[0])[ends] % 2]
+        actual = np.asarray(fetch(actual), np.float32)
         if actual.shape != wanted.shape:
             raise ArithmeticError(f"wrong result {i}: shape {actual.shape}, not {wanted.shape}")
-        errors.append(float(np.abs(actual - wanted).max() / np.abs(wanted).max()))
+        error = np.abs(actual - wanted).max() / np.abs(wanted).max()
         # A parameter's gradient is a sum of millions of terms that mostly cancel.
-        if not errors[-1] < (tolerance if i < 2 else max(tolerance, 2e-3)):
-            raise ArithmeticError(f"wrong result {i}: off by {errors[-1]:.1e} of the largest value")
-    return max(errors)
+        if not error < (tolerance if i < 2 else max(tolerance, 2e-3)):
+            raise ArithmeticError(f"wrong result {i}: off by {error:.1e} of the largest value")

@@ -1,16 +1,16 @@
-"""The JAX contenders: each operator through lrnjax's public API and by hand, for each pass."""
+"""The contenders in JAX: each operator through lrnjax's public functions, and by hand."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 
 import lrnjax
 from benchmarks import baselines, nets
-from benchmarks.cases import FORWARD, RECOMPUTING, Case
+from benchmarks.cases import FORWARD, Case
 
 Function = Callable[..., jax.Array]
 Program = Callable[..., tuple[jax.Array, ...]]  # (x, g, *parameters) -> y, dx, *gradients
@@ -25,16 +25,13 @@ OPERATORS = {
     "gdn": "generalized_divisive_norm",
     "lcn": "local_contrast_norm",
 }
-WITH_ONE_IMPLEMENTATION = ("gdn", "lcn")
 
-# The `implementation` that each of lrnjax's own contenders names.
+# The arguments that each of lrnjax's own contenders adds.
 OURS = {
-    "lrnjax": None,
-    "recycled": None,  # into the donated buffers of its last results
-    "eager": None,  # without jit
-    "pallas": "pallas",
-    "xla": "xla",
-    "conv": "conv",
+    "lrnjax": {},
+    "donated": {},  # it writes into the buffers of its last results
+    "pallas": {"implementation": "pallas"},
+    "xla": {"implementation": "xla"},
 }
 
 # The contenders that use no lrnjax, each with its form of the operators that it has.
@@ -50,72 +47,88 @@ BY_HAND: dict[str, dict[str, Function]] = {
     },
     "banded product": {
         "divisive": baselines.divisive_by_banded_product,
-        "lcn": functools.partial(baselines.lcn, blur=baselines.blur_by_banded_product),
+        "lcn": partial(baselines.lcn, blur=baselines.blur_by_banded_product),
     },
-    "reduce_window": {
-        "lcn": functools.partial(baselines.lcn, blur=baselines.blur_by_reduce_window)
-    },
+    "reduce_window": {"lcn": partial(baselines.lcn, blur=baselines.blur_by_reduce_window)},
     "dense convolution": {"divisive": baselines.divisive_by_convolution},
     "shifted slices": {"gdn": baselines.gdn_by_slices},
 }
 
 
-def batch_mesh(devices: int) -> jax.sharding.Mesh:
-    """An automatic mesh of CPU devices, with one axis."""
-    return jax.sharding.Mesh(jax.devices("cpu")[:devices], ("batch",))
+def by_hand(case: Case) -> list[str]:
+    """The forms by hand that could be the fastest on this case."""
+    given, names = case.kwargs | case.parameters, ["hand-written"]
+    if case.operator == "divisive" and isinstance(given["axis"], int):
+        return ["banded product", *(names if given["weights"].size <= 15 else [])]
+    if case.operator == "divisive" and given["weights"].ndim == len(case.shape) - 1:
+        return ["dense convolution"]
+    if case.operator == "gdn" and given["gamma"].ndim > 2:
+        names.append("shifted slices")
+    if case.operator == "lcn" and case.shape[given["axis"][0]] <= 256:
+        names.append("banded product")
+    if case.operator == "lcn" and not given.get("sigma"):
+        names.append("reduce_window")
+    return names
 
 
-def _drop_in(x: jax.Array, *, bias: jax.Array, axis: int, **kwargs: Any) -> jax.Array:
-    """The convolution keeps its bias, and the fused LRN-pool replaces the calls after it."""
-    return lrnjax.local_response_norm_pool(x + baselines.along(bias, x, axis), axis=axis, **kwargs)
+def _mesh(devices: int) -> jax.sharding.Mesh:
+    return jax.sharding.Mesh(jax.devices()[:devices], ("batch",))
+
+
+def shardings(case: Case) -> tuple[jax.NamedSharding, ...] | None:
+    """On several devices, x and g are split and each parameter is whole."""
+    if case.devices == 1:
+        return None
+    specs = [jax.P("batch")] * 2 + [jax.P()] * len(case.parameters)
+    return tuple(jax.NamedSharding(_mesh(case.devices), spec) for spec in specs)
 
 
 def _in_shard_map(devices: int, x: jax.Array, *, bias: jax.Array, **kwargs: Any) -> jax.Array:
     return jax.shard_map(
         lambda x, bias: lrnjax.local_response_norm_pool(x, bias=bias, **kwargs),
-        mesh=batch_mesh(devices),
+        mesh=_mesh(devices),
         in_specs=(jax.P("batch"), jax.P()),
         out_specs=jax.P("batch"),
     )(x, bias)
 
 
-def _in_float32(f: Function, x: jax.Array, **kwargs: Any) -> jax.Array:
-    return f(x.astype("float32"), **kwargs).astype(x.dtype)
+def _bias_outside(x: jax.Array, *, bias: jax.Array, axis: int, **kwargs: Any) -> jax.Array:
+    return lrnjax.local_response_norm_pool(x + baselines.along(bias, x, axis), axis=axis, **kwargs)
 
 
 def _form(operator: str, contender: str, devices: int) -> Function:
     """A function with the arguments of the operator's public one."""
-    other_forms_of_the_pool = {
-        "separate": functools.partial(baselines.lrn_pool, norm=lrnjax.local_response_norm),
-        "no LRN": functools.partial(baselines.lrn_pool, norm=lambda x, **_: x),
-        "drop-in": _drop_in,
-        "shard_map": functools.partial(_in_shard_map, devices),
-    }
-    if contender in other_forms_of_the_pool:
-        return other_forms_of_the_pool[contender]
+    if contender in OURS:
+        return partial(getattr(lrnjax, OPERATORS[operator]), **OURS[contender])
     if contender in BY_HAND:
         return BY_HAND[contender][operator]
-    public = getattr(lrnjax, OPERATORS[operator])
-    if operator in WITH_ONE_IMPLEMENTATION:
-        return public
-    return functools.partial(public, implementation=OURS[contender])
+    other_forms_of_the_pool = {
+        "separate calls": partial(baselines.lrn_pool, norm=lrnjax.local_response_norm),
+        "no LRN": partial(baselines.lrn_pool, norm=lambda x, **_: x),
+        "bias outside": _bias_outside,
+        "shard_map": partial(_in_shard_map, devices),
+    }
+    return other_forms_of_the_pool[contender]
 
 
 def function(case: Case, contender: str) -> Function:
     """`(x, *parameters) -> y`."""
     if net := nets.NETS.get(case.operator):
-        return functools.partial(net.apply, _form(net.operator, contender, case.devices))
-    f = _form(case.operator, contender, case.devices)
-    if contender in BY_HAND and case.by_hand_in_float32:
-        f = functools.partial(_in_float32, f)
-    return lambda x, *values: f(x, **case.kwargs, **dict(zip(case.parameters, values, strict=True)))
+        return partial(net.apply, _form(net.operator, contender, case.devices))
+    form = _form(case.operator, contender, case.devices)
+    dtype = "float32" if contender in BY_HAND and case.by_hand_in_float32 else case.dtype
+
+    def f(x: jax.Array, *values: jax.Array) -> jax.Array:
+        parameters = dict(zip(case.parameters, values, strict=True))
+        return form(x.astype(dtype), **case.kwargs, **parameters).astype(x.dtype)
+
+    return f
 
 
 def program(case: Case, contender: str, passes: str) -> Program:
+    """For a net, the two passes are a training step."""
     if contender == "copy":
         return lambda x, g, *parameters: (x * 2,)
-    if passes == RECOMPUTING:
-        case = case.with_kwargs(cache_scale=False)
     f = function(case, contender)
 
     def run(x: jax.Array, g: jax.Array, *parameters: jax.Array) -> tuple[jax.Array, ...]:
@@ -130,7 +143,14 @@ def program(case: Case, contender: str, passes: str) -> Program:
 
 
 def arguments(case: Case) -> list[jax.ShapeDtypeStruct]:
-    """The shapes and dtypes of an operator's `x`, `g` and parameters."""
+    """The shapes and dtypes of a program's `x`, `g` and parameters."""
     x = jax.ShapeDtypeStruct(case.shape, case.dtype)
     parameters = [jax.ShapeDtypeStruct(v.shape, "float32") for v in case.parameters.values()]
-    return [x, jax.eval_shape(function(case, "hand-written"), x, *parameters), *parameters]
+    return [x, jax.eval_shape(function(case, "lrnjax"), x, *parameters), *parameters]
+
+
+def kept_bytes(case: Case, contender: str) -> int:
+    """What the forward pass keeps for the backward pass."""
+    f, (x, _, *parameters) = function(case, contender), arguments(case)
+    pullback = jax.eval_shape(lambda *primals: jax.vjp(f, *primals)[1], x, *parameters)
+    return sum(v.size * v.dtype.itemsize for v in jax.tree.leaves(pullback))

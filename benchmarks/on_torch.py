@@ -1,35 +1,40 @@
-"""LRN, alone and with its max-pool, on PyTorch's tensors: eager, compiled, and in cuDNN."""
+"""LRN, the LRN-pool and L2 on PyTorch's tensors: eager, compiled, and in cuDNN."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import torch
 from torch.nn import functional
 
+from benchmarks import checking, cudnn
 from benchmarks.cases import FORWARD, Case
+from benchmarks.peers import constants
+from benchmarks.timing import Call
 
 
-def _steps(case: Case, contender: str) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-    """LRN and max-pool, on tensors that are indexed as NCHW, whatever their order in memory."""
-    options = case.kwargs
-    constants = [options[name] for name in ("size", "alpha", "beta", "k")]
-    geometry = [options.get(name) for name in ("window_shape", "strides", "ceil_mode")]
+def _steps(contender: str, case: Case) -> tuple[Callable[[Any], Any], Any]:
+    """The normalization and the max-pool, on tensors indexed as NCHW in any order in memory."""
+    if case.operator == "l2":
+        return functional.normalize, None
+    lrn = constants(case)
+    geometry = [case.kwargs.get(name) for name in ("window_shape", "strides", "ceil_mode")]
     if contender == "cuDNN":
-        from benchmarks import cudnn
-
         pool = cudnn.max_pool(*geometry, last=case.last) if case.operator == "pool" else None
-        return cudnn.lrn(*constants, last=case.last), pool
+        return cudnn.lrn(*lrn, last=case.last), pool
     return (
-        lambda v: functional.local_response_norm(v, *constants),
+        lambda v: functional.local_response_norm(v, *lrn),
         lambda v: functional.max_pool2d(v, *geometry[:2], ceil_mode=geometry[2]),
     )
 
 
-def program(case: Case, contender: str, passes: str) -> Callable[..., list[Any]]:
-    """As `contenders.program`."""
-    norm, pool = _steps(case, contender)
+def call(contender: str, case: Case, passes: str) -> Call | None:
+    """On the kind of device that JAX uses."""
+    if contender == "cuDNN" and (case.operator == "l2" or case.dtype == "bfloat16"):
+        return None
+    norm, pool = _steps(contender, case)
     last, pool_first = case.last, case.kwargs.get("pool_first")
 
     def f(x: Any, bias: Any = None) -> Any:
@@ -46,11 +51,16 @@ def program(case: Case, contender: str, passes: str) -> Callable[..., list[Any]]
         f.__code__ = f.__code__.replace()
         f = torch.compile(f, dynamic=False, fullgraph=True)
 
-    def run(x: Any, g: Any, *parameters: Any) -> list[Any]:
-        if passes == FORWARD:
-            return [f(x, *parameters)]
-        leaves = [v.detach().requires_grad_() for v in (x, *parameters)]
-        y = f(*leaves)
-        return [y.detach(), *torch.autograd.grad(y, leaves, g)]
+    device = torch.device("cuda" if jax.default_backend() == "gpu" else "cpu")
+    torch.cuda.empty_cache()  # JAX shares the GPU's memory
+    x, g, *parameters = checking.inputs(
+        case, lambda v, dtype: torch.tensor(v).to(device, getattr(torch, dtype))
+    )
+    leaves = [v.requires_grad_(passes != FORWARD) for v in (x, *parameters)]
 
-    return run
+    def start() -> list[Any]:
+        y = f(*leaves)
+        return [y] if passes == FORWARD else [y.detach(), *torch.autograd.grad(y, leaves, g)]
+
+    synchronize = torch.get_device_module(device).synchronize
+    return Call(start, lambda _: synchronize(), lambda v: v.float().cpu().numpy())

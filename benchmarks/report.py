@@ -1,156 +1,83 @@
-"""Rows as Markdown, for both commands."""
+"""Figures as text, and the plot. A figure that was not measured is NaN, and its cell is empty."""
 
 from __future__ import annotations
 
-import collections
-import statistics
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from benchmarks.cases import FORWARD
-from benchmarks.contenders import OURS
-from benchmarks.nets import NETS
-from benchmarks.rows import Row, pairs, ratios, select
+import numpy as np
+from tabulate import tabulate
 
-Table = Iterator[list[str]]
+from benchmarks.cases import BOTH, FORWARD
+from benchmarks.measure import Result
 
-COPY = {"contender": "copy", "passes": FORWARD}  # `x * 2`
-LABELS = {"xla": "`xla`", "conv": "`conv`", "separate": "separate calls"}
+Table = Iterator[list[str]]  # the header, then each row as it is measured
 
-
-def markdown(table: Iterable[Sequence[str]]) -> str:
-    heading, *body = table
-    return "".join(f"| {' | '.join(row)} |\n" for row in [heading, ["---"] * len(heading), *body])
+OPERATORS = {"pool": "LRN-pool", "lrn": "LRN", "l2": "L2"}
+_LABELS = {"xla": 'lrnjax, "xla"', "pallas": 'lrnjax, "pallas"', "hand-written": "hand-written JAX"}
+_BARS = [(True, "channels last", -0.2, "#1f6fb4"), (False, "channels first", 0.2, "#9ecae1")]
 
 
-def number(value: float | None) -> str:
-    return "" if value is None else f"{value:.3g}" if value < 999 else f"{value:.0f}"
+def number(value: float) -> str:
+    if math.isnan(value):
+        return ""
+    return f"{value:.{0 if value >= 10 else 1 if value >= 2 else 2}f}"
 
 
-def distinct(rows: Iterable[Row], *fields: str) -> list[dict[str, Any]]:
-    """Each combination of values that the fields take, in order of appearance."""
-    found = dict.fromkeys(tuple(getattr(row, field) for field in fields) for row in rows)
-    return [dict(zip(fields, values, strict=True)) for values in found]
+def mean(values: Sequence[float]) -> float:
+    """The geometric mean, which suits ratios."""
+    return float(np.exp(np.log(values).mean()))
 
 
-def with_range(middle: float, values: Collection[float]) -> str:
-    if len(values) == 1:
-        return number(middle)
-    return f"{number(middle)} ({number(min(values))} to {number(max(values))})"
+def mean_and_range(values: Sequence[float]) -> str:
+    text = number(mean(values))
+    return text and f"{text} ({number(min(values))} to {number(max(values))})"
 
 
-def means(rows: Sequence[Row]) -> Table:
-    """lrnjax beside each contender, as a geometric mean over the cases that both run."""
-    names = [where["contender"] for where in distinct(rows, "contender")]
-    base = next((name for name in OURS if name in names), names[0])
-    columns = distinct(select(rows, contender=base), "passes", "layout", "dtype")
-    columns.sort(key=lambda column: column["passes"])
-    dtypes = len(distinct(rows, "dtype")) > 1
-
-    def cell(found: Mapping[str, float], column: dict[str, Any]) -> str:
-        total = len(select(rows, **column, contender=base))
-        part = f" ({len(found)} of {total})" if len(found) < total else ""
-        return number(statistics.geometric_mean(found.values())) + part if found else ""
-
-    yield [
-        f"{base}: times as fast as",
-        *(", ".join(list(c.values())[: 2 + dtypes]) for c in columns),
-    ]
-    for name in (name for name in names if name not in (base, "copy")):
-        gains = [ratios(rows, c | {"contender": name}, {"contender": base}) for c in columns]
-        yield [LABELS.get(name, name), *map(cell, gains, columns)]
-    if "copy" in names and base != "copy":
-        copies = [ratios(rows, column | {"contender": base}, COPY) for column in columns]
-        yield [f"*{base}'s time, in copies*", *map(cell, copies, columns)]
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    return tabulate(rows[1:], rows[0], "github", disable_numparse=True)
 
 
-def _milliseconds(rows: Sequence[Row]) -> Table:
-    """A line for each case and pass. A copy is the same for every pass."""
-    names = [where["contender"] for where in distinct(rows, "contender")]
-    work = [row for row in rows if row.contender != "copy"] or rows
-    fields = ("case", "variant", "batch", "layout", "dtype", "passes")
-    shown = [field for field in fields if len(distinct(work, field)) > 1]
-    fixed = [_word(field, getattr(work[0], field)) for field in fields if field not in shown]
-    yield [", ".join(filter(None, ["ms", *fixed])), *names]
-    for where in distinct(work, *fields):
-        label = ", ".join(filter(None, (_word(field, where[field]) for field in shown)))
-        found = (
-            select(rows, **where | (COPY if name == "copy" else {"contender": name}))
-            for name in names
-        )
-        yield [label, *(number(row[0].seconds * 1e3) if row else "" for row in found)]
+def bars(results: Sequence[Result]) -> dict[str, dict[bool, float]]:
+    """Each contender's milliseconds in each layout, with the fastest contender first."""
+    times: dict[tuple[str, bool], list[float]] = {}
+    for result in results:
+        times.setdefault((result.contender, result.case.last), []).append(result.best * 1e3)
+    found: dict[str, dict[bool, float]] = {}
+    for (name, last), values in times.items():
+        if name != "copy" and not math.isnan(mean(values)):
+            found.setdefault(name, {})[last] = mean(values)
+    return dict(sorted(found.items(), key=lambda item: min(item[1].values())))
 
 
-def _word(field: str, value: Any) -> str:
-    return f"batch {value}" if field == "batch" else value
+def _panel(axes: Any, times: dict[str, dict[bool, float]]) -> None:
+    for last, label, shift, colour in _BARS:
+        lengths = [by_layout.get(last, math.nan) for by_layout in times.values()]
+        drawn = axes.barh(np.arange(len(times)) + shift, lengths, 0.4, color=colour, label=label)
+        axes.bar_label(drawn, list(map(number, lengths)), padding=2, fontsize=7)
+    axes.set_yticks(range(len(times)), [_LABELS.get(name, name) for name in times])
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
-def _spread(rows: Sequence[Row]) -> Table:
-    """For a net, where the differences are small: the median and range over the rounds."""
+def plot(results: Sequence[Result], machine: str, path: Path) -> None:
+    """A panel for each operator and each choice of passes."""
+    from matplotlib.figure import Figure
 
-    def cell(values: Sequence[float]) -> str:
-        return with_range(statistics.median(values), values)
-
-    yield ["Median (range) over the rounds", "ms", "lrnjax is this many times as fast"]
-    gains = {a.key: gain_by_round(a, b) for a, b in pairs(rows, {}, {"contender": "lrnjax"})}
-    for row in sorted(rows, key=lambda row: row.passes):
-        work = "inference" if row.passes == FORWARD else "training step"
-        gain = cell(gains[row.key]) if row.key in gains and row.contender != "lrnjax" else ""
-        label = f"batch {row.batch}, {row.dtype}, {work}, {row.contender}"
-        yield [label, cell([t * 1e3 for t in row.rounds]), gain]
-
-
-def gain_by_round(top: Row, bottom: Row) -> list[float]:
-    return [a / b for a, b in zip(top.rounds, bottom.rounds, strict=False)]
-
-
-def _section(rows: Sequence[Row], *, every_case: bool) -> Iterator[str]:
-    if rows[0].case in NETS:
-        yield markdown(_spread(rows))
-        return
-    if len(distinct(rows, "case")) < 4 or len(distinct(rows, "contender")) < 2 or every_case:
-        yield markdown(_milliseconds(rows))
-        return
-    across = [row for row in rows if row.variant != "within-channel"]
-    for where in distinct(across, "batch"):
-        yield f"Batch {where['batch']}, as geometric means over the cases:\n"
-        yield markdown(means(select(across, **where)))
-
-
-def _sections(rows: Sequence[Row], titles: Mapping[str, str], *, every_case: bool) -> Iterator[str]:
-    for name, title in titles.items():
-        if found := select(rows, section=name):
-            yield f"### `{name}`\n\n{title}\n"
-            yield from _section(found, every_case=every_case)
-
-
-def _errors(rows: Sequence[Row]) -> Iterator[str]:
-    ours = [row for row in rows if row.contender in OURS and row.error and row.case not in NETS]
-    for where in distinct(ours, "dtype"):
-        found = [row.error for row in ours if row.dtype == where["dtype"]]
-        yield (
-            f"lrnjax's largest error in {where['dtype']}, over {len(found)} checks, was "
-            f"{max(found):.1e} of the largest value."
-        )
-
-
-def failures(rows: Sequence[Row]) -> str:
-    found = collections.defaultdict(list)
-    for row in rows:
-        if row.failure:
-            found[row.section, row.contender, row.failure].append(row)
-    return "".join(
-        f"FAILED {contender} in {section} ({len(same)}×, first on {same[0].label}): {failure}\n"
-        for (section, contender, failure), same in found.items()
-    )
-
-
-def tables(rows: Sequence[Row], titles: Mapping[str, str], *, every_case: bool = False) -> str:
-    """A table for each section. One with many cases has their means, unless `every_case`."""
-    return "\n".join(_sections(rows, titles, every_case=every_case))
-
-
-def notes(rows: Sequence[Row]) -> str:
-    """The notes on the machine, lrnjax's largest errors, and what failed."""
-    lines = [*(row.note for row in rows if row.note), *_errors(rows)]
-    return "\n".join(filter(None, ["\n".join(lines) + "\n", failures(rows)]))
+    operators = list(dict.fromkeys(result.case.operator for result in results))
+    figure = Figure(figsize=(10, 0.7 + 3 * len(operators)), layout="constrained")
+    grid = figure.subplots(len(operators), 2, squeeze=False)
+    for line, operator in zip(grid, operators, strict=True):
+        for axes, passes in zip(line, (FORWARD, BOTH), strict=True):
+            own = [r for r in results if (r.case.operator, r.passes) == (operator, passes)]
+            _panel(axes, bars(own))
+            axes.set_title(f"{OPERATORS[operator]}, {passes}", fontsize=10)
+    grid[0, 0].legend(frameon=False, loc="upper right")
+    layers = " and ".join(dict.fromkeys(result.case.name for result in results))
+    title = f"{layers}, float32, batch {results[0].case.shape[0]}\n{machine}"
+    figure.suptitle(title, fontsize=10, wrap=True)
+    figure.supxlabel("ms for a call in the best round (less is better)", fontsize=10)
+    figure.savefig(path, dpi=110)

@@ -7,20 +7,18 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import cases
+from benchmarks import cases, contenders
 from benchmarks.cases import BOTH, FORWARD, Case
-from benchmarks.contenders import OPERATORS, WITH_ONE_IMPLEMENTATION
-from benchmarks.rows import Row, select
+from benchmarks.contenders import OPERATORS
+from benchmarks.measure import Bench
+from benchmarks.report import Table, mean_and_range, number
 
-SECTION = "sweep"
-AGAIN = "sweep again"  # the section of a slow call's second timing
-ROUNDS = {SECTION: (3, 1), AGAIN: (9, 3)}  # for quick forms, and for slow ones
-SLOW = 1.25  # times as long as the fastest other form
+_SLOW = 1.25  # times as long as the fastest other form
 
 _CHANNELS = (1, 3, 8, 16, 24, 32, 48, 64, 96, 100, 128, 192, 256, 384, 512)
 _SIDES = {
@@ -62,7 +60,6 @@ class _Call(NamedTuple):
     kwargs: dict[str, Any]
     learned: Sequence[str] = ()
     work: int = 1  # roughly, the operations for each element
-    by_hand: Sequence[str] = ("hand-written",)
 
 
 def _image(rng: random.Random, ranks: Sequence[int], channels: Sequence[int]) -> _Image:
@@ -120,16 +117,14 @@ def _divisive(rng: random.Random) -> _Call:
             image = _image(rng, (0, 1, 2, 2, 2), _CHANNELS[3:])
             size = rng.choice([n for n in (3, 5, 9, 15, 31, 65, 161) if n < 2 * image.channels])
             window, axis = (size,), image.axis
-            by_hand = ["banded product", *(["hand-written"] if size <= 15 else [])]
         case "space":
             image = _image(rng, (1, 2, 2, 2), _CHANNELS)
             size = rng.choice((3, 5, 7) if len(image.sides) == 2 else (5, 15, 31))
-            window, axis, by_hand = (size,) * len(image.sides), image.space, ["hand-written"]
+            window, axis = (size,) * len(image.sides), image.space
         case _:
             image = _image(rng, (2,), (4, 8, 16, 32))
             side = rng.choice((3, 5))
             window, axis = (side, side, rng.choice((3, 5, 7))), (*image.space, image.axis)
-            by_hand = ["dense convolution"]
     kwargs = {
         "weights": cases.weights(window),
         "beta": rng.choice((0.5, 0.5, 1.0, 0.75)),
@@ -137,7 +132,7 @@ def _divisive(rng: random.Random) -> _Call:
         "padding": rng.choice(_PADDINGS),
     }
     learned = ["weights"] if rng.random() < 0.5 else []
-    return _Call(image, kwargs, learned, 2 * math.prod(window), by_hand)
+    return _Call(image, kwargs, learned, 2 * math.prod(window))
 
 
 def _l2(rng: random.Random) -> _Call:
@@ -151,7 +146,8 @@ def _l2(rng: random.Random) -> _Call:
 def _grn(rng: random.Random) -> _Call:
     image = _image(rng, (1, 2, 2, 2, 3), (*_CHANNELS[1:], 768, 1536))
     parameters = cases.grn_parameters(image.channels)
-    return _Call(image, parameters | {"axis": image.axis}, list(parameters))
+    kwargs = parameters | {"axis": image.axis, "spatial_axes": image.space}
+    return _Call(image, kwargs, list(parameters))
 
 
 def _gdn(rng: random.Random) -> _Call:
@@ -167,8 +163,7 @@ def _gdn(rng: random.Random) -> _Call:
     if window:
         kwargs["padding"] = rng.choice(_PADDINGS)
     work = math.prod(window) * (8 if kind == "depthwise" else 2 + image.channels // 8)
-    by_hand = ["hand-written", *(["shifted slices"] if window else [])]
-    return _Call(image, kwargs, list(parameters), work, by_hand)
+    return _Call(image, kwargs, list(parameters), work)
 
 
 def _lcn(rng: random.Random) -> _Call:
@@ -183,10 +178,7 @@ def _lcn(rng: random.Random) -> _Call:
         "k": 1.0,
         "padding": rng.choice(("ignore", "ignore", "zeros", "edge", "reflect")),
     }
-    by_hand = ["hand-written"]
-    by_hand += ["banded product"] if image.sides[0] <= 256 else []
-    by_hand += [] if kwargs["sigma"] else ["reduce_window"]
-    return _Call(image, kwargs, work=8 * size, by_hand=by_hand)
+    return _Call(image, kwargs, work=8 * size)
 
 
 _DRAW = {
@@ -207,48 +199,47 @@ def _text(operator: str, shape: tuple[int, ...], kwargs: dict[str, Any]) -> str:
     return f"`{OPERATORS[operator]}({list(shape)}, {arguments})`"
 
 
-def case(index: int, seed: int) -> Case:
+def case(index: int, seed: int) -> tuple[Case, str]:
+    """A call, and its passes."""
     rng = random.Random(f"{seed} {index}")
     operator = list(OPERATORS)[index % len(OPERATORS)]
-    call = _DRAW[operator](rng)
-    elements = min(2 ** rng.uniform(18, 22.5), _MOST_WORK / call.work)
-    shape = (max(round(elements / call.image.size), 1), *call.image.shape)
-    # Scalars stay float32, which would widen a 16-bit formula by hand.
-    dtypes = ["float32"] * 4 + ([] if "k" in call.learned else ["bfloat16", "bfloat16", "float16"])
-    xla = [] if operator in WITH_ONE_IMPLEMENTATION else ["xla"]
+    image, kwargs, learned, work = _DRAW[operator](rng)
+    elements = min(2 ** rng.uniform(18, 22.5), _MOST_WORK / work)
+    shape = (max(round(elements / image.size), 1), *image.shape)
     passes = rng.choice((FORWARD, BOTH, BOTH))
-    return Case(
-        operator,
-        f"call {index}: {_text(operator, shape, call.kwargs)}",
-        shape,
-        call.image.last,
-        call.kwargs,
-        contenders=("lrnjax", *xla, *call.by_hand),
-        passes=(passes,),
-        dtype=rng.choice(dtypes),
-        variant=f"traced {', '.join(call.learned)}" if call.learned else "",
-        # Summed in 16 bits, a parameter's gradient can be wrong in its first digit.
-        by_hand_in_float32=passes == BOTH and bool(call.learned),
-    ).learning(*call.learned)
+    # Scalars stay float32, which would widen a 16-bit formula by hand.
+    dtypes = ["float32"] * 4 + ([] if "k" in learned else ["bfloat16", "bfloat16", "float16"])
+    dtype = rng.choice(dtypes)
+    # Summed in 16 bits, a parameter's gradient can be wrong in its first digit.
+    widen = passes == BOTH and bool(learned)
+    name = _text(operator, shape, kwargs)
+    fixed = Case(operator, name, shape, image.last, kwargs, dtype=dtype, by_hand_in_float32=widen)
+    return fixed.learning(*learned), passes
 
 
-class Outcome(NamedTuple):
-    """`None` on one call, and the fastest other form."""
-
-    ours: Row
-    fastest: Row
-
-    @property
-    def ratio(self) -> float:
-        return self.ours.seconds / self.fastest.seconds
+def _slowdown(bench: Bench, call: Case, passes: str, **rounds: int) -> tuple[float, str]:
+    """How many times as long `None` takes as the fastest other form, and that form."""
+    xla = [] if call.operator in ("gdn", "lcn") else ["xla"]  # those have one implementation
+    names = ["lrnjax", *xla, *contenders.by_hand(call)]
+    ours, *others = bench.compare(call, names, passes, **rounds).values()
+    fastest = min(others, key=lambda result: (not result.rounds, result.best))
+    return ours.best / fastest.best, fastest.contender
 
 
-def outcomes(rows: Sequence[Row]) -> Iterator[Outcome]:
-    """`None` beside the fastest other form, for each call in the rows of one section."""
-    for ours in select(rows, contender="lrnjax"):
-        if others := [row for row in select(rows, case=ours.case) if row is not ours]:
-            yield Outcome(ours, min(others, key=lambda row: row.seconds))
+def table(calls: int, seed: int) -> Callable[[Bench], Table]:
+    def sweep(bench: Bench) -> Table:
+        """The sweep, and its calls that were slow in two timings"""
+        yield ["Call", "Traced", "Passes", "Fastest other form", "Times as fast as it"]
+        drawn = [case(index, seed) for index in range(calls)]
+        first = [_slowdown(bench, *call, rounds=3, slow_rounds=1)[0] for call in drawn]
+        if gains := [1 / ratio for ratio in first if not math.isnan(ratio)]:
+            yield [f"All {len(gains)} calls", "", "", "", mean_and_range(gains)]
+        for (call, passes), ratio in zip(drawn, first, strict=True):
+            if ratio > _SLOW:
+                again, fastest = _slowdown(bench, call, passes, rounds=9, slow_rounds=3)
+                if again > _SLOW:
+                    both = f"{number(1 / ratio)}, {number(1 / again)}"
+                    label = f"{call.name} in {call.dtype}"
+                    yield [label, ", ".join(call.parameters), passes, fastest, both]
 
-
-def slow_calls(rows: Sequence[Row]) -> list[Outcome]:
-    return [found for found in outcomes(select(rows, section=SECTION)) if found.ratio > SLOW]
+    return sweep

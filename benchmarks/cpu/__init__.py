@@ -1,1 +1,0 @@
-"""What is particular to `python -m benchmarks`: its sections, peers, timer and summary."""
