@@ -151,7 +151,7 @@ CASES = {
             x, **p, axis=(3, 1), implementation=implementation
         ),
         lambda x, p: plain_divisive(x, axes=(3, 1), **p)[0],
-        {"weights": abs(oracle.random((4, 3))), "beta": np.float32(0.6), "k": np.float32(1.5)},
+        {"weights": abs(oracle.random((2, 3))), "beta": np.float32(0.6), "k": np.float32(1.5)},
         (1, 3),
         ON_CPU,
     ),

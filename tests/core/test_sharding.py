@@ -280,8 +280,8 @@ def test_a_split_window_exchanges_only_its_edges(name, kind):
     args = placed(name, make_mesh(kind), through_the_window(name), shape)
     _, found = check_step(name, with_gradients(function(name, "xla")), args)
     edges = [elements for kind, elements in found if kind == "collective-permute"]
-    # A window's length, of a shard's 16 rows. Divisive rows are padded for their 4 channel taps.
-    assert edges and max(edges) <= (3 * (2 * 4 * 7) if name == "divisive" else 4 * (2 * 4 * 4))
+    # A window's length, of a shard's 16 rows. Divisive rows are padded for their 2 channel taps.
+    assert edges and max(edges) <= (3 * (2 * 4 * 5) if name == "divisive" else 4 * (2 * 4 * 4))
     others = [c for c in found if c[0] != "collective-permute"]
     assert_only_parameters_are_summed(name, others)
 
