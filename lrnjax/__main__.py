@@ -140,7 +140,7 @@ def main() -> int:
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"devices: {jax.device_count()} x {jax.devices()[0].device_kind}")
     print(f"instruction sets: {', '.join(_cpu.instruction_sets()) or 'none, as native is missing'}")
-    print("generalized_divisive_norm is a matrix product, and has no kernel")
+    print("generalized_divisive_norm and local_contrast_norm have no kernel")
 
     failed = False
     for device in _devices():

@@ -38,6 +38,8 @@ def choose_implementation(
 ) -> Choice:
     """The `name` of the implementation that `function(x, *args, **kwargs)` runs, and the `reason`.
 
+    On a GPU, the answer includes the kernel's check on the device, which runs if it has not yet.
+
     >>> import jax.numpy as jnp, lrnjax
     >>> x = jnp.ones((32, 27, 27, 96))
     >>> lrnjax.choose_implementation(x, jnp.ones(3), function="divisive_norm", platform="tpu").name

@@ -83,7 +83,7 @@ def choose(
             )
         return Choice(request.name, "it was asked for")
 
-    passed_over = []
+    passed_over: list[str] = []
     for name in dict.fromkeys(filter(None, [request.name, *op.backends()])):
         preferred = name == request.name
         reason = _refusal(name, op, x, target) or _objection(name, op, x, target, preferred)

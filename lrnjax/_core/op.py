@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, Protocol, Self, TypeAlias, runtime_checkable
 
 import jax
@@ -124,7 +124,7 @@ class BatchKernel(Kernel, Protocol):
 
 
 @runtime_checkable
-class CheckedKernel(Kernel, Protocol):
+class CheckedKernel(Kernel, Hashable, Protocol):
     """A kernel that is compiled for one kind of GPU, and checked there before its first use."""
 
     def probe(self, op: Any, x: jax.ShapeDtypeStruct) -> tuple[Op, jax.ShapeDtypeStruct]:

@@ -19,12 +19,17 @@ Pair = tuple[jax.Array, jax.Array]
 
 # The README's snippet.
 
-# One layer in place of the ReLU, LRN and 3x3 max-pool after a convolution. Also in lrnjax.nnx.
-model = nn.Sequential([nn.Conv(96, (5, 5)), lrnjax.linen.LocalResponseNormPool(5, relu=True)])
-
 x = jax.random.normal(jax.random.key(0), (8, 27, 27, 96))
 y = lrnjax.local_response_norm(x, size=5, alpha=1e-4, beta=0.75, k=1.0)
 y = lrnjax.local_response_norm(x, **lrnjax.conventions.torch(5, axis=-1))  # PyTorch's numbers
+
+# One layer for a ReLU, LRN and a 3x3 max-pool of stride 2. Also in lrnjax.nnx.
+model = nn.Sequential([nn.Conv(96, (5, 5)), lrnjax.linen.LocalResponseNormPool(5, relu=True)])
+y, variables = model.init_with_output(jax.random.key(1), x)
+
+# A trained net, from your own file. Images are RGB, from 0 to 255.
+net = lrnjax.models.GoogLeNet.from_onnx("googlenet.onnx")
+logits = net(255 * jax.random.uniform(jax.random.key(2), (1, 224, 224, 3)))
 
 
 def functions(x: jax.Array, param: nnx.Param[jax.Array], flag: bool) -> None:
@@ -43,6 +48,8 @@ def functions(x: jax.Array, param: nnx.Param[jax.Array], flag: bool) -> None:
     assert_type(lrnjax.local_contrast_norm(x, (7, 5), sigma=(param, 1.0), k=1), jax.Array)
     with lrnjax.prefer_implementation("plain"):
         assert_type(lrnjax.choose_implementation(x).reason, str)
+    assert_type(lrnjax.choose_implementation(x, param, function="divisive_norm").name, str)
+    assert_type(lrnjax.local_response_norm_pool(x, window_shape=3), jax.Array)
 
     lrnjax.local_response_norn(x)  # type: ignore[attr-defined]
     lrnjax.local_response_norm(x, reduction="avg")  # type: ignore[call-overload]
@@ -52,6 +59,15 @@ def functions(x: jax.Array, param: nnx.Param[jax.Array], flag: bool) -> None:
     lrnjax.divisive_norm(x, x, padding="circular")  # type: ignore[arg-type]
     lrnjax.local_contrast_norm(x, variance="sample")  # type: ignore[arg-type]
     lrnjax.prefer_implementation("fast")  # type: ignore[arg-type]
+
+
+def models(images: jax.Array, rngs: nnx.Rngs) -> None:
+    net = lrnjax.models.AlexNet(num_classes=10, rngs=rngs)
+    assert_type(net(images), jax.Array)
+    assert_type(net.activations(images, net.layer_names), dict[str, jax.Array])
+    assert_type(lrnjax.models.CaffeNet.from_onnx("caffenet.onnx"), lrnjax.models.CaffeNet)
+
+    lrnjax.models.GoogLeNet(num_classes=10)  # type: ignore[call-arg]
 
 
 def porting(x: jax.Array) -> None:
