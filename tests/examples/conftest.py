@@ -8,6 +8,8 @@ from unittest import mock
 import jax
 import pytest
 
+from tests.examples.runs import SHORT, write_stripes
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -33,3 +35,11 @@ def run_example(example):
         return output.getvalue()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def single_device(run_example, tmp_path_factory):
+    """In float64. In float32 the order of a sum soon flips a ReLU, and two runs drift apart."""
+    out = write_stripes(tmp_path_factory.mktemp("single"))
+    with jax.enable_x64():
+        return out, run_example("train", *SHORT, "--data", out, "--out", out)

@@ -1,12 +1,6 @@
 """Runs the training and plotting examples as a user would, for a few steps."""
 
-import gzip
-import os
 import re
-import socket
-import struct
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -14,42 +8,14 @@ import pytest
 from PIL import Image
 
 from tests.docs.quick import compile_quickly as compile_quickly
-from tests.examples.conftest import EXAMPLES
+from tests.examples.runs import SHORT, idx, losses, write_stripes
 
-SHORT = ["--steps", 8, "--batch-size", 8, "--evaluations", 1]
-
-
-def losses(directory):
-    return np.genfromtxt(directory / "curves.csv", delimiter=",", names=True)["loss"]
-
-
-def idx(array):
-    array = np.asarray(array, np.uint8)
-    return struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.tobytes()
-
-
-def write_stripes(directory):
-    """MNIST-format files of two classes: a horizontal or a vertical stripe, in noise."""
-    rng = np.random.default_rng(0)
-    for part, count in [("train", 64), ("t10k", 32)]:
-        labels, images = np.arange(count) % 2, rng.integers(0, 100, (count, 6, 6))
-        images[labels == 0, 2, :] = images[labels == 1, :, 2] = 255
-        (directory / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(images)))
-        (directory / f"{part}-labels-idx1-ubyte").write_bytes(idx(labels))
-    return directory
+on_cpu_devices = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="needs 8 CPU devices")
 
 
 @pytest.fixture
 def stripes(tmp_path):
     return write_stripes(tmp_path)
-
-
-@pytest.fixture(scope="module")
-def single_device(run_example, tmp_path_factory):
-    """In float64. In float32 the order of a sum soon flips a ReLU, and two runs drift apart."""
-    out = write_stripes(tmp_path_factory.mktemp("single"))
-    with jax.enable_x64():
-        return out, run_example("train", *SHORT, "--data", out, "--out", out)
 
 
 def test_train_learns_and_reports(single_device):
@@ -60,58 +26,17 @@ def test_train_learns_and_reports(single_device):
     assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-# Starting a process costs more than training, so each runs the example in all three ways.
-WAYS = ["--method=jit", "--mesh=automatic", "--method=pmap"]
-EACH_WAY = f"""
-import functools, sys, jax, model, train_sharded, training
-from unittest import mock
-
-out, *common = sys.argv[1:]
-training.Figure = mock.Mock()
-training.Figure().subplots.return_value = mock.Mock(), mock.Mock()
-model.Net = functools.cache(model.Net)  # so that its `init` compiles once
-for way in {WAYS}:
-    sys.argv[1:] = [*common, way, "--out", out + "/" + way]
-    train_sharded.main()
-    jax.distributed.initialize = mock.Mock()  # it may be called only once
-"""
-
-
-def test_sharded_training_runs_native_and_follows_the_single_device_loss_curve(
-    single_device, tmp_path, needs_native
+@on_cpu_devices
+def test_sharded_training_follows_the_single_device_loss_curve(
+    run_example, single_device, tmp_path, needs_native
 ):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    environment = os.environ | {
-        "JAX_ENABLE_X64": "1",
-        "JAX_PLATFORMS": "cpu",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-        "XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=train_step",
-        "PYTHONPATH": os.pathsep.join([str(EXAMPLES), os.environ.get("PYTHONPATH", "")]),
-        "no_proxy": "127.0.0.1",
-    }
-    options = [*SHORT, "--data", single_device[0], "--processes=2", "--port", port]
-    command = [sys.executable, "-c", EACH_WAY, tmp_path, *options]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-    processes = [
-        subprocess.Popen([*map(str, command), f"--process-id={i}"], env=environment, **pipes)
-        for i in range(2)
-    ]
-    try:
-        (report, _), (other, _) = outputs = [p.communicate(timeout=900) for p in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0], outputs
-    assert report.count("Devices: 4 (cpu), processes: 2") == 3
-    assert report.count("implementation native") == 3 and "accuracy" not in other
-    for way in WAYS:
-        np.testing.assert_allclose(losses(tmp_path / way), losses(single_device[0]), rtol=1e-10)
-
-    programs = [path.read_text() for path in tmp_path.glob("*after_optimizations.txt")]
-    steps = [program for program in programs if "all-reduce" in program]
-    assert len(steps) >= 3
-    assert all("lrnjax_native" in step and "all-gather" not in step for step in steps)
+    """With the default mesh. two_processes.py also has the automatic mesh and pmap."""
+    data, _ = single_device
+    options = [*SHORT, "--host-devices=8", "--data", data, "--out", tmp_path]
+    with jax.enable_x64():
+        report = run_example("train_sharded", *options)
+    assert "Devices: 8 (cpu)" in report and "implementation native" in report
+    np.testing.assert_allclose(losses(tmp_path), losses(data), rtol=1e-10)
 
 
 def test_pmap_takes_no_mesh(run_example, capsys):
@@ -120,6 +45,7 @@ def test_pmap_takes_no_mesh(run_example, capsys):
     assert "--mesh needs --method jit, got --method pmap" in capsys.readouterr().err
 
 
+@on_cpu_devices
 def test_a_batch_that_does_not_divide_is_refused(run_example):
     with pytest.raises(SystemExit, match="error: --batch-size 12 does not divide among 8 devices"):
         run_example("train_sharded", "--host-devices=8", "--batch-size=12")

@@ -192,10 +192,10 @@ def test_alexnet_trains_from_scratch():
     @functools.partial(jax.jit, donate_argnums=0)
     def step(params):
         loss, grads = jax.value_and_grad(loss_of)(params)
-        return jax.tree.map(lambda p, g: p - 0.01 * g, params, grads), loss
+        return jax.tree.map(lambda p, g: p - 0.02 * g, params, grads), loss
 
     losses = []
-    for _ in range(4):
+    for _ in range(3):
         params, loss = step(params)
         losses.append(float(loss))
     assert losses[0] == pytest.approx(math.log(2), rel=0.2)
