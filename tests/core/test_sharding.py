@@ -407,7 +407,7 @@ def test_parameters_stored_split_among_the_devices(name):
     mesh = make_mesh("explicit")
     x, p, g = placed(name, mesh, P("i", None, None, None))
     with jax.set_mesh(mesh):
-        p = {key: jax.device_put(v, P("i")) if v.ndim else v for key, v in p.items()}
+        p = {key: jax.device_put(v, P("j")) if v.ndim else v for key, v in p.items()}
         check_step(name, with_gradients(function(name, None)), (x, p, g))
 
 
