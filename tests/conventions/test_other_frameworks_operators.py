@@ -1,5 +1,6 @@
-"""Four operators in full: every output, and the backward pass from the inputs that theirs takes."""
+"""Other operators in full: every output, and the backward pass from the inputs theirs takes."""
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -90,3 +91,9 @@ def test_mycaffes_layer_gives_y_its_norm_and_the_gradient(api, dtype):
         y, vjp, norm = jax.vjp(layer.bind({}) if api == "linen" else layer, x, has_aux=True)
         for actual, expected in zip((y, norm, *vjp(g)), oracle.l2_all(x, g, axis=1), strict=True):
             assert_close(actual, expected, dtype)
+
+
+def test_pixel_norm_is_flaxs_rms_norm():
+    x = 1e-4 * oracle.random((2, 9))  # so small that epsilon matters
+    y = jax.jit(nn.RMSNorm(epsilon=1e-8, use_scale=False).apply)({}, x)
+    assert_close(y, x / np.sqrt(np.mean(np.float64(x) ** 2, -1, keepdims=True) + 1e-8))
