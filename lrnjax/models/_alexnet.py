@@ -16,8 +16,8 @@ class AlexNet(Net):
         rngs: For the initial weights, and for dropout.
     """
 
-    classifier_name = "fc8"
-    image_sides = {
+    _classifier_name = "fc8"
+    _image_sides = {
         "conv1": (11, None),
         "pool1": (15, None),
         "pool2": (23, None),

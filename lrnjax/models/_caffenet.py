@@ -17,8 +17,8 @@ class CaffeNet(Net):
         rngs: For the initial weights, and for dropout.
     """
 
-    classifier_name = "fc8"
-    image_sides = AlexNet.image_sides
+    _classifier_name = "fc8"
+    _image_sides = AlexNet._image_sides
 
     @staticmethod
     def _table(num_classes: int, rngs: nnx.Rngs) -> dict[str, Block]:

@@ -24,8 +24,8 @@ class GoogLeNet(Net):
         rngs: For the initial weights, and for dropout.
     """
 
-    classifier_name = "loss3/classifier"
-    image_sides = {
+    _classifier_name = "loss3/classifier"
+    _image_sides = {
         "conv1/7x7_s2": (1, None),
         "pool1/3x3_s2": (3, None),
         "pool2/3x3_s2": (7, None),

@@ -23,9 +23,9 @@ BGR_MEANS = (104, 117, 123)
 
 class Net(nnx.Module):
     conv1: ConvNormPool
-    classifier_name: ClassVar[str]
+    _classifier_name: ClassVar[str]
     # The least and the greatest side of an image that can pass each of these layers.
-    image_sides: ClassVar[dict[str, tuple[int, int | None]]]
+    _image_sides: ClassVar[dict[str, tuple[int, int | None]]]
 
     def __init__(self, num_classes: int = 1000, *, rngs: nnx.Rngs):
         num_classes = checks.integer("num_classes", num_classes, minimum=1)
@@ -52,7 +52,7 @@ class Net(nnx.Module):
 
     def __call__(self, images: ArrayLike) -> jax.Array:
         """The logits, `(N, num_classes)`, of `(N, H, W, 3)` images in RGB from 0 to 255."""
-        return self.activations(images, [self.classifier_name])[self.classifier_name]
+        return self.activations(images, [self._classifier_name])[self._classifier_name]
 
     def activations(self, images: ArrayLike, names: str | Iterable[str]) -> dict[str, jax.Array]:
         """The outputs of the layers in `names`, with their channels last.
@@ -99,7 +99,7 @@ class Net(nnx.Module):
 
     def _check_size(self, shape: tuple[int, ...], last: str) -> None:
         passed = self.layer_names[: self.layer_names.index(last) + 1]
-        limits = [self.image_sides[name] for name in passed if name in self.image_sides]
+        limits = [self._image_sides[name] for name in passed if name in self._image_sides]
         least, greatest = limits[-1]
         if any(side < least or (greatest and side > greatest) for side in shape[1:3]):
             expected = f"from {least} to {greatest}" if greatest else f"at least {least}"
@@ -116,7 +116,7 @@ class Net(nnx.Module):
         `conv1_w_0`. The file gives `num_classes`. This needs the `onnx` package.
         """
         file = OnnxFile(path, cls.__name__)
-        num_classes = file.weights(cls.classifier_name, "b").size
+        num_classes = file.weights(cls._classifier_name, "b").size
         model = nnx.eval_shape(lambda: cls(num_classes, rngs=nnx.Rngs(0)))
         file.check_order(model.conv1.pool_first)
         rngs = nnx.Rngs(dropout=0)

@@ -93,7 +93,7 @@ def _read_graph(path: Path) -> onnx.GraphProto:
     if not model.HasField("graph"):
         raise ValueError(f"{expected} has no graph: it is empty, truncated, or in another format")
     try:
-        onnx.load_external_data_for_model(model, str(path.parent))
+        onnx.load_external_data_for_model(model, str(path.resolve().parent))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise ValueError(f"{path} has external data that cannot be read: {error}") from error
     return model.graph

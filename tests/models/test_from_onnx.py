@@ -97,6 +97,14 @@ def test_a_damaged_file(name, damage, message, tmp_path):
         AlexNet.from_onnx(tmp_path / "net.onnx")
 
 
+def test_external_data_lies_beside_the_file_that_a_link_leads_to(tmp_path):
+    (real := tmp_path / "real").mkdir()
+    graphs.save(real / "net.onnx", [], graphs.external(zeros(fc8_b=9), real / "net.data"))
+    (tmp_path / "link.onnx").symlink_to(real / "net.onnx")
+    with pytest.raises(ValueError, match="no tensor named like 'conv1_w'"):  # so fc8's was read
+        AlexNet.from_onnx(tmp_path / "link.onnx")
+
+
 def test_no_file_and_no_onnx(tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match="absent.onnx"):
         AlexNet.from_onnx(tmp_path / "absent.onnx")
