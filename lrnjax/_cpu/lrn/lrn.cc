@@ -291,7 +291,8 @@ class LrnPass {
     const F factor = -2 * task_.a * task_.beta / kBoost<F>;
     Vector<F> of_a{};
     window.Sweep(task_.Begin(run), end, [&](int64_t i) ALWAYS_INLINE {
-      const Pack<F> x = x_array.template At<kWhole>(i);
+      Pack<F> x = x_array.template At<kWhole>(i);
+      if (!kWhole && end - i < kSize) x = Keep(FirstLanes<F>(end - i), x);
       const Pack<F> product = x * sum_of_terms(window, i + offset, x);
       const Pack<F> direct = Load(ring.direct + ((i + offset) & ring.wrap));
       dx.template Put<kWhole>(i, end, direct + product * factor, next);
