@@ -1,45 +1,47 @@
-"""GRN's CPU kernel on values whose sums leave the range, though its results do not."""
+"""GRN's CPU kernels: each layout, type and way to share the work, on each instruction set."""
 
-import functools
-
-import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import lrnjax
 from tests import oracle
+from tests.cpu import wide_oracle
+from tests.cpu.support import gradients, on_each_isa, statistic_of, with_extremes
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
-grn = functools.partial(lrnjax.global_response_norm, implementation="native")
-
-
-def test_the_sum_of_the_norms_overflows(isa):
-    x = np.full((1, 8, 8, 32), 2e36, np.float32)
-    np.testing.assert_allclose(grn(x, np.ones(32), np.zeros(32)), 2 * x, rtol=1e-6)
+pytestmark = pytest.mark.usefixtures("on_cpu", "x64")
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"),
+    ("shape", "axis", "masked", "dtype"),
     [
-        pytest.param((3, 9, 9, 37), -1, id="whole images"),
-        pytest.param((1, 23, 23, 131), -1, id="threads share an image"),
-        pytest.param((1, 131, 23, 23), 1, id="threads share an image, channels first"),
+        pytest.param((3, 81, 37), 2, True, "float16", id="whole images"),
+        pytest.param((2, 5, 2100), 1, False, "float32", id="whole images, channels first"),
+        pytest.param((1, 529, 131), 2, False, "float32", id="threads share an image"),
+        pytest.param((1, 131, 529), 1, True, "bfloat16", id="threads share it, channels first"),
+        pytest.param((2, 70, 19), 2, False, "float64", id="float64"),
     ],
 )
-def test_the_largest_and_smallest_norms(isa, shape, axis):
-    kwargs = {"axis": axis, "epsilon": 0.0}
-    gamma, beta = oracle.random((shape[axis],), seed=1), np.zeros(shape[axis], np.float32)
+def test_every_layout(shape, axis, masked, dtype):
+    mask_shape = [1 if i == axis else n for i, n in enumerate(shape)]
+    mask = oracle.random(mask_shape, seed=4) < 0.5 if masked else None
+    gamma, beta = oracle.random((2, shape[axis]), statistic_of(dtype), seed=2)
+    g = oracle.random(shape, jnp.dtype(dtype), seed=1)
 
-    @jax.jit
-    def step(x, g):
-        y, vjp = jax.vjp(lambda x: grn(x, gamma, beta, **kwargs), x)
-        return y, *vjp(g)
+    def f(**inputs):
+        axes = {"axis": axis, "spatial_axes": (3 - axis,)}
+        return lrnjax.global_response_norm(**inputs, mask=mask, **axes, implementation="native")
 
-    # First a norm is above 1e38, and the sum of g * x overflows. Then that sum underflows.
-    for x_factor, g_factor in [(1e37, 100.0), (1e-30, 1e-12)]:
-        x = oracle.random(shape) * np.float32(x_factor)
-        g = (oracle.random(shape, seed=2) + oracle.random(shape)) * np.float32(g_factor)
-        y, dx = step(x, g)
-        expected_y, expected = oracle.grn_step(x, g, gamma, beta, **kwargs)
-        oracle.assert_close(y, expected_y)
-        oracle.assert_close(dx, expected["x"])
+    def step(inputs, g):
+        return [{"y": f(**inputs)}, gradients(f, inputs, g, inputs)]
+
+    xs = oracle.random(shape, jnp.dtype(dtype)), with_extremes(shape, dtype)
+    calls = [({"x": x, "gamma": gamma, "beta": beta}, g) for x in xs]
+    expected = [wide_oracle.grn(x, g, gamma, beta, mask, axis, 1e-6) for x in xs]
+    wide_oracle.assert_all_right(on_each_isa(step, *calls), expected)
+
+
+def test_the_sum_of_the_norms_overflows():
+    x = np.full((1, 8, 8, 32), 2e36, np.float32)
+    y = lrnjax.global_response_norm(x, np.ones(32), np.zeros(32), implementation="native")
+    np.testing.assert_allclose(y, 2 * x, rtol=1e-6)

@@ -9,6 +9,7 @@ import pytest
 
 import lrnjax
 from tests import oracle
+from tests.cpu.support import on_each_isa
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 lrn_pool = functools.partial(lrnjax.local_response_norm_pool, implementation="native")
@@ -25,7 +26,7 @@ def step(**kwargs):
         y, vjp = jax.vjp(call, inputs)
         return call(inputs), y, *vjp(g)
 
-    return jax.jit(run)
+    return run
 
 
 def check(x, learn=("bias",), **kwargs):
@@ -40,11 +41,11 @@ def check(x, learn=("bias",), **kwargs):
     expected_y, expected = oracle.lrn_pool_step(x, g, **kwargs)
 
     inputs = {"x": x} | {name: np.asarray(kwargs.pop(name), wide) for name in learn}
-    plain, y, gradients = step(**kwargs)(inputs, g)
-    np.testing.assert_array_equal(np.asarray(plain, wide), np.asarray(y, wide))
-    oracle.assert_close(y, expected_y)
-    for name in inputs:
-        oracle.assert_close(gradients[name], expected[name])
+    for _, [(plain, y, gradients)] in on_each_isa(step(**kwargs), (inputs, g)):
+        np.testing.assert_array_equal(np.asarray(plain, wide), np.asarray(y, wide))
+        oracle.assert_close(y, expected_y)
+        for name in inputs:
+            oracle.assert_close(gradients[name], expected[name])
 
 
 ONE_AXIS = {"window_shape": (4,), "strides": (3,), "padding": "SAME"}
@@ -74,29 +75,39 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("pool_first", [False, True])
 @pytest.mark.parametrize("name", CASES)
-def test_every_tiling(isa, name, pool_first):
+def test_every_tiling(name):
+    """Each case takes both layouts, both orders and both backward entries, paired in turn."""
     shape, kwargs = CASES[name]
     x = oracle.random(shape)
     axis = -1 - len(kwargs.get("window_shape", (3, 3)))
-    kwargs = kwargs | {"pool_first": pool_first}
-    # Each layout takes each of the two backward entries, in one order of the steps or the other.
-    last, first = (EVERY_PARAMETER, ("bias",)) if pool_first else (("bias",), EVERY_PARAMETER)
-    check(x, **{"learn": last} | kwargs)
-    check(np.moveaxis(x, -1, axis), axis=axis, **{"learn": first} | kwargs)
+    turn = list(CASES).index(name)
+    for channels_first in (False, True):
+        pool_first = channels_first != (turn % 2 == 1)
+        learn = EVERY_PARAMETER if pool_first != (turn % 4 == 3) else ("bias",)
+        options = {"learn": learn, "pool_first": pool_first} | kwargs
+        if channels_first:
+            check(np.moveaxis(x, -1, axis), axis=axis, **options)
+        else:
+            check(x, **options)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float64])
-def test_every_dtype(isa, x64, dtype):
-    x = oracle.random((2, 23, 10, 21), dtype)
-    check(x, EVERY_PARAMETER)
-    check(x, EVERY_PARAMETER, axis=1, pool_first=True, beta=0.625)
+@pytest.mark.parametrize(
+    ("dtype", "kwargs"),
+    [
+        (jnp.float16, {}),
+        (jnp.bfloat16, {"axis": 1, "pool_first": True, "beta": 0.625}),
+        (jnp.float64, {"axis": 1}),
+        (jnp.float64, {"pool_first": True, "beta": 0.625}),
+    ],
+)
+def test_every_dtype(x64, dtype, kwargs):
+    check(oracle.random((2, 23, 10, 21), dtype), EVERY_PARAMETER, **kwargs)
 
 
 @pytest.mark.parametrize("pool_first", [False, True])
 @pytest.mark.parametrize(("window", "stride"), [(3, 2), (5, 1)], ids=["at once", "by axes"])
-def test_the_first_maximum_or_nan_wins_and_padding_never(isa, window, stride, pool_first):
+def test_the_first_maximum_or_nan_wins_and_padding_never(window, stride, pool_first):
     values = [-np.inf, -np.inf, -1, -0.0, 0, 2, 2, np.nan] if pool_first else [-1, -0.0, 0, 2, 2]
     x = np.random.default_rng(0).choice(np.float32(values), (3, 6, 7, 70))
     x[0], x[1, 2, 3:5] = values[0], np.nan
@@ -104,10 +115,11 @@ def test_the_first_maximum_or_nan_wins_and_padding_never(isa, window, stride, po
     expected, source = oracle.max_pool(x, 1, *pooling.values(), False)
     kwargs = pooling | {"size": 1, "alpha": 0, "pool_first": pool_first}
     g = abs(oracle.random(expected.shape))
-    _, y, gradients = step(**kwargs)({"x": x}, g)
-    np.testing.assert_allclose(y, expected, rtol=1e-6)
     won = np.isin(np.arange(x.size), source).reshape(x.shape)
-    np.testing.assert_array_equal(gradients["x"] != 0, won if pool_first else won | np.isnan(x))
+    has_gradient = won if pool_first else won | np.isnan(x)
+    for _, [(_, y, gradients)] in on_each_isa(step(**kwargs), ({"x": x}, g)):
+        np.testing.assert_allclose(y, expected, rtol=1e-6)
+        np.testing.assert_array_equal(gradients["x"] != 0, has_gradient)
 
 
 @pytest.mark.parametrize("shape", [(3, 2, 40, 30, 20), (40, 1, 5, 5, 20)])
@@ -129,7 +141,7 @@ def test_each_group_has_its_own_parameters(shape):
 def test_every_run_gives_the_same_bits():
     x, bias = oracle.random((9, 40, 40, 64)), oracle.random((64,), seed=1)
     inputs = {"x": x, "bias": bias, "alpha": np.float32(3)}
-    g, run = oracle.random((9, 19, 19, 64), seed=2), step(relu=True)
+    g, run = oracle.random((9, 19, 19, 64), seed=2), jax.jit(step(relu=True))
     results = [jax.tree.leaves(run(inputs, g)) for _ in range(20)]
     assert len({b"".join(np.asarray(v).tobytes() for v in result) for result in results}) == 1
 

@@ -13,12 +13,12 @@ import pytest
 
 import lrnjax
 from tests import oracle
-from tests.cpu import long_oracle
-from tests.cpu.each_isa import on_each_isa
-from tests.cpu.long_oracle import assert_right
+from tests.cpu import wide_oracle
+from tests.cpu.support import gradients, on_each_isa, statistic_of
+from tests.cpu.wide_oracle import assert_right
 
 pytestmark = pytest.mark.usefixtures("on_cpu", "x64")
-FLOAT64 = ["float64"] if long_oracle.COVERS_FLOAT64 else []
+FLOAT64 = ["float64"] if wide_oracle.COVERS_FLOAT64 else []
 
 # The least and the largest of x, and of g, as powers of ten for float32.
 MAGNITUDES = [
@@ -71,34 +71,25 @@ def lrn_inputs(shape, g_shape, dtype):
     return {"x": x} | dict(zip(("alpha", "beta", "k"), columns, strict=True)), g
 
 
-def statistic_of(dtype):
-    return "float64" if dtype == "float64" else "float32"
-
-
 def check(step, inputs, g, expect):
     """`step` gives dicts of results by name, and `expect(g, **inputs)` what the oracle has."""
     cases = [{name: v[i] for name, v in inputs.items()} for i in range(len(g))]
     expected = [expect(cotangent, **case) for cotangent, case in zip(g, cases, strict=True)]
     # A power multiplies the scale's rounding error by beta.
     slack = np.maximum(1, abs(inputs["beta"])) if "k" in inputs else np.ones(len(g))
-    for isa, results in on_each_isa(jax.vmap(step), inputs, g):
+    for isa, [results] in on_each_isa(jax.vmap(step), (inputs, g)):
         for name, actual in itertools.chain(*map(dict.items, results)):
             pair = [np.stack([case[name][i] for case in expected]) for i in (0, 1)]
             shape = (-1,) + (1,) * (actual.ndim - 1)
             assert_right(actual, pair, f"{name} on {isa}", slack.reshape(shape))
 
 
-def gradients(function, inputs, g, names):
-    wanted = {name: inputs[name] for name in names}
-    return jax.vjp(lambda wanted: function(**inputs | wanted), wanted)[1](g)[0]
-
-
 @pytest.mark.parametrize(
     ("shape", "size", "axes", "dtype"),
     [
-        ((6, 13), 5, (1,), "float32"),
-        ((5, 6, 3), 3, (0, 1), "bfloat16"),
-        *[((9, 5), 4, (0,), dtype) for dtype in FLOAT64],
+        pytest.param((6, 13), 5, (1,), "float32", id="float32"),
+        pytest.param((5, 6, 3), 3, (0, 1), "bfloat16", id="bfloat16"),
+        *[pytest.param((9, 5), 4, (0,), dtype, id=dtype) for dtype in FLOAT64],
     ],
 )
 def test_lrn(shape, size, axes, dtype):
@@ -115,7 +106,7 @@ def test_lrn(shape, size, axes, dtype):
         )
 
     def expect(g, x, **constants):
-        return long_oracle.lrn(x, g, np.ones((size,) * len(axes)), **constants, axes=axes)
+        return wide_oracle.lrn(x, g, np.ones((size,) * len(axes)), **constants, axes=axes)
 
     check(step, *lrn_inputs(shape, shape, dtype), expect)
 
@@ -131,7 +122,7 @@ def test_weights(weights, axes):
     def step(inputs, g):
         return {"y": divisive(**inputs)}, gradients(divisive, inputs, g, inputs)
 
-    check(step, inputs, g, lambda g, **case: long_oracle.lrn(g=g, alpha=1, axes=axes, **case))
+    check(step, inputs, g, lambda g, **case: wide_oracle.lrn(g=g, alpha=1, axes=axes, **case))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +152,7 @@ def test_the_fused_lrn_pool(pool_first, dtype):
         )
 
     def expect(g, x, **constants):
-        results = long_oracle.lrn(x[::2], g, np.ones(4), **constants, axes=(1,))
+        results = wide_oracle.lrn(x[::2], g, np.ones(4), **constants, axes=(1,))
         return results | {"x": [np.stack([v, 0 * v], 1).reshape(10, 9) for v in results["x"]]}
 
     check(step, inputs, g, expect)
@@ -184,46 +175,41 @@ def test_l2(axis, epsilon, dtype):
         return {"y": y, "norm": norm}, gradients(l2, inputs, g, ["x"])
 
     x, g = samples((7, 9), (7, 9), dtype, copies=3)
-    check(step, {"x": x}, g, lambda g, x: long_oracle.l2(x, g, axis, epsilon))
+    check(step, {"x": x}, g, lambda g, x: wide_oracle.l2(x, g, axis, epsilon))
 
 
 @pytest.mark.parametrize(
     ("axis", "epsilon", "masked", "dtype"),
     [
-        (-1, 1e-6, False, "float32"),
-        (0, 0.0, True, "float32"),
-        (-1, 0.0, False, "bfloat16"),
-        *[(-1, 0.0, True, dtype) for dtype in FLOAT64],
+        (2, 1e-6, False, "float32"),
+        (1, 0.0, True, "float32"),
+        (2, 0.0, False, "bfloat16"),
+        *[(2, 0.0, True, dtype) for dtype in FLOAT64],
     ],
 )
 def test_grn(axis, epsilon, masked, dtype):
-    mask = np.arange(12)[:, None] % 5 > 0 if masked else True
-
-    def grn(x, gamma, beta):
-        layout = np.asarray if axis == -1 else np.transpose
-        y = lrnjax.global_response_norm(
-            x if axis == -1 else x.T,
-            gamma,
-            beta,
-            mask=layout(mask) if masked else None,
-            axis=axis,
-            spatial_axes=(0 if axis == -1 else 1,),
-            epsilon=epsilon,
-            implementation="native",
-        )
-        return y if axis == -1 else y.T
+    mask = np.expand_dims(np.arange(9) % 5 > 0, (0, axis)) if masked else None
+    grn = functools.partial(
+        lrnjax.global_response_norm,
+        mask=mask,
+        axis=axis,
+        spatial_axes=(3 - axis,),
+        epsilon=epsilon,
+        implementation="native",
+    )
 
     def step(inputs, g):
         return {"y": grn(**inputs)}, gradients(grn, inputs, g, inputs)
 
-    x, g = samples((12, 7), (12, 7), dtype, copies=3)
-    # In one copy the sizes differ between channels, but not within one.
-    x[: len(MAGNITUDES)] = x[: len(MAGNITUDES), :1] * np.sign(x[: len(MAGNITUDES)])
-    gamma = oracle.random((len(x), 7), statistic_of(dtype))
+    x, g = samples((1, 9, 9), (1, 9, 9), dtype, copies=3)
+    # In the first copy the sizes differ between channels, but not within one.
+    first = x[: len(MAGNITUDES)]
+    first[:] = first.take([0], 4 - axis) * np.sign(first)
+    gamma = oracle.random((len(x), 9), statistic_of(dtype))
     inputs = {"x": x, "gamma": gamma, "beta": 0 * gamma}
 
     def expect(g, x, gamma, beta):
-        results = long_oracle.grn(x, g, gamma, mask, epsilon)
+        results = wide_oracle.grn(x, g, gamma, beta, mask, axis, epsilon)
         # The one limit: with ordinary norms the kernel returns Σ g x, which a huge g overflows.
         info = jnp.finfo(gamma.dtype)
         if results["norm"][0].max() <= 2.0 ** (info.maxexp // 4):

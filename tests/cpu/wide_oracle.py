@@ -1,7 +1,9 @@
-"""LRN, L2 and GRN in `longdouble`, whose exponent holds the squares of any float64.
+"""LRN, L2 and GRN in a type whose exponent holds any square: float64, or longdouble for float64.
 
 Each result is a pair: its value, and the sum of the sizes of the terms that may cancel in it.
 """
+
+import itertools
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +12,9 @@ import numpy as np
 COVERS_FLOAT64 = np.finfo(np.longdouble).maxexp > np.finfo(np.float64).maxexp
 
 
-def _long(*arrays):
-    return [np.asarray(v, np.float64).astype(np.longdouble) for v in arrays]
+def _widen(x, *others):
+    wide = np.longdouble if x.dtype == np.float64 else np.float64
+    return [np.asarray(v, np.float64).astype(wide) for v in (x, *others)]
 
 
 def _shifted(v, axes, offsets):
@@ -28,10 +31,11 @@ def _sum(terms, axis=None):
     return terms.sum(axis), abs(terms).sum(axis)
 
 
-def lrn(x, g, weights, alpha, beta, k, axes):
+def lrn(x, g, weights, alpha, beta, k, axes, before=None):
     """y, the scale and the gradients, with `scale = k + alpha * Σ weights * x**2`."""
-    x, g, weights, alpha, beta, k = _long(x, g, weights, alpha, beta, k)
-    offsets = np.array(list(np.ndindex(weights.shape))) - (np.array(weights.shape) - 1) // 2
+    x, g, weights, alpha, beta, k = _widen(x, g, weights, alpha, beta, k)
+    before = (np.array(weights.shape) - 1) // 2 if before is None else before
+    offsets = np.array(list(np.ndindex(weights.shape))) - before
     squares = [_shifted(x * x, axes, offset) for offset in offsets]
     energy = sum(w * v for w, v in zip(weights.flat, squares, strict=True))
     scale = k + alpha * energy
@@ -58,7 +62,7 @@ def lrn(x, g, weights, alpha, beta, k, axes):
 
 def l2(x, g, axis, epsilon):
     """y, the norm and dx. No line may be all 0 unless epsilon is positive."""
-    x, g = _long(x, g)
+    x, g = _widen(x, g)
     norm = np.sqrt((x * x).sum(axis, keepdims=True))
     divisor = np.maximum(norm, epsilon)
     y = x / divisor
@@ -68,43 +72,59 @@ def l2(x, g, axis, epsilon):
     return {"y": (y, abs(y)), "norm": (norm, norm), "x": (dx, size)}
 
 
-def grn(x, g, gamma, mask, epsilon):
-    """y and the gradients, for one image of (positions, channels) and a beta of 0."""
-    x, g, gamma = _long(x, g, gamma[None])
-    counted = np.where(mask, x, 0)
-    norm = np.sqrt((counted * counted).sum(0))
-    divisor = norm.mean() + epsilon or 1
+def grn(x, g, gamma, beta, mask, axis, epsilon):
+    """y and the gradients. The first axis of x is the batch, and one of the other two is space."""
+    space = 3 - axis
+    x, g, gamma, beta = _widen(x, g, *(np.expand_dims(v, (0, space)) for v in (gamma, beta)))
+    counted = x if mask is None else np.where(mask, x, 0)
+    norm = np.sqrt((counted * counted).sum(space, keepdims=True))
+    divisor = norm.mean(axis, keepdims=True) + epsilon
+    divisor = np.where(divisor == 0, 1, divisor)
     relative, unit = norm / divisor, counted / np.where(norm == 0, 1, norm)
-    gain, gain_size = 1 + gamma * relative, 1 + abs(gamma) * relative
-    gx, gx_size = _sum(g * x, 0)
-    direct, direct_size = gamma * gx / divisor, abs(gamma) * gx_size / divisor
-    dnorm = direct - (direct * relative).mean()
-    dnorm_size = direct_size + (direct_size * relative).mean()
+
+    def y_and_dx(x, g, gamma, beta, unit, sign):
+        gain = 1 + gamma * relative
+        direct = gamma * (g * x).sum(space, keepdims=True) / divisor
+        dnorm = direct + sign * (direct * relative).mean(axis, keepdims=True)
+        return x * gain + beta, g * gain + unit * dnorm
+
+    y, dx = y_and_dx(x, g, gamma, beta, unit, -1)
+    y_size, dx_size = y_and_dx(*map(abs, (x, g, gamma, beta, unit)), 1)
     return {
-        "y": (x * gain, abs(x) * gain_size),
-        "x": (g * gain + unit * dnorm, abs(g) * gain_size + abs(unit) * dnorm_size),
-        "gamma": (gx * relative, gx_size * relative),
-        "beta": _sum(g, 0),
+        "y": (y, y_size),
+        "x": (dx, dx_size),
+        "gamma": _sum(g * x * relative, (0, space)),
+        "beta": _sum(g, (0, space)),
         "norm": (norm, norm),
-        "sum_gx": (gx, gx_size),
+        "sum_gx": _sum(g * x, (0, space)),
     }
 
 
 def assert_right(actual, expected, where, slack=1):
-    """Each element is within 3e-6 of its terms (1e-13 in float64), plus one rounding in bfloat16.
+    """Each element is within 3e-6 of its terms (1e-13 in float64), plus one rounding in 16 bits.
 
     What is too large for the dtype is infinite, and what is near its least number may be 0.
     """
     value, size = expected
     info = jnp.finfo(actual.dtype)
-    largest, least = _long(info.max, info.tiny)
-    allowed = slack * (1e-13 if info.bits == 64 else 3e-6) * size + 16 * least
+    allowed = slack * (1e-13 if info.bits == 64 else 3e-6) * size
     if info.bits == 16:
-        allowed = allowed + float(info.eps) / 2 * abs(value)
-    (actual,) = _long(actual)
-    overflows = np.isinf(actual) & (np.sign(actual) * value + allowed > largest)
+        allowed = allowed + float(info.eps) / 2 * abs(value) + float(info.smallest_subnormal) / 2
+    if actual.dtype != np.float16:
+        allowed = allowed + 16 * float(info.tiny)
+    (actual,) = _widen(actual)
+    assert actual.shape == np.shape(value)
+    overflows = np.isinf(actual) & (np.sign(actual) * value + allowed > float(info.max))
     wrong = ~(overflows | (abs(actual - value) <= allowed))
     assert not wrong.any(), (
         f"{where}: {wrong.sum()} of {wrong.size} are wrong, first at {np.argwhere(wrong)[0]}: "
         f"{actual[wrong][0]!s} for {np.asarray(value)[wrong][0]!s}"
     )
+
+
+def assert_all_right(runs, expected):
+    """`runs` is from `on_each_isa`. Each call gives a list of dicts, with the oracle's names."""
+    for isa, calls in runs:
+        for i, (results, right) in enumerate(zip(calls, expected, strict=True)):
+            for name, actual in itertools.chain(*map(dict.items, results)):
+                assert_right(actual, right[name], f"{name} of call {i} on {isa}")
