@@ -116,6 +116,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         deadline = start + (args.seconds or seconds)
         bench = Bench(clock, record, [*args.without, *absent], args.tiny, deadline)
         print(_write_tables(bench, tables, machine, args.out))
+    print(f"That took {time.monotonic() - start:.0f} s.", file=sys.stderr)
     return int(any(r.failure and r.contender not in peers.PEERS for r in bench.results))
 
 

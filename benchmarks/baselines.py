@@ -148,7 +148,8 @@ def divisive(
 def _banded(weights: Any, length: int, padding: str) -> jax.Array:
     """The matrix of shape (in, out) for a window along an axis of this length."""
     size = len(weights)
-    inputs = np.asarray(_pad(jnp.arange(1, length + 1), [0], [size], padding)) - 1
+    mode = "constant" if padding == "zeros" else padding
+    inputs = np.pad(np.arange(1, length + 1), ((size - 1) // 2, size // 2), mode) - 1
     outputs = np.arange(length)[:, None]
     taps = jnp.broadcast_to(weights, (length, size))
     # The zero padding has the index -1, which is a last row that is cut off.

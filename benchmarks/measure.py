@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
 import sys
 import time
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, TextIO
 
 import jax
@@ -43,6 +45,16 @@ class Result:
     def to_json(self) -> str:
         case = vars(self.case) | {"parameters": list(self.case.parameters)}
         return json.dumps(vars(self) | {"case": case}, default=np.shape)
+
+
+@contextlib.contextmanager
+def _guarded(result: Result) -> Iterator[None]:
+    """A fault costs only this result."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exception(error)
+        result.failure = f"{type(error).__name__}: {error}".splitlines()[0][:200]
 
 
 def _jax_call(case: Case, contender: str, passes: str, args: Sequence[jax.Array]) -> Call:
@@ -110,10 +122,10 @@ class Bench:
             for case in cases.values()
         }
         ready = [(r, call) for r in found if (call := self._checked_call(r, args[r.case]))]
-        rounds = 1 if self.tiny else rounds
-        times = timing.take_turns([call for _, call in ready], self.clock, rounds, slow_rounds)
+        turns = [partial(self._turn, *entry) for entry in ready]
+        times = timing.take_turns(turns, 1 if self.tiny else rounds, slow_rounds)
         for (result, _), seconds in zip(ready, times, strict=True):
-            result.rounds = seconds
+            result.rounds = () if result.failure else seconds
         for result in found:
             if result.rounds or result.failure:
                 self.results.append(result)
@@ -121,11 +133,11 @@ class Bench:
         return found
 
     def _checked_call(self, result: Result, args: Sequence[jax.Array]) -> Call | None:
-        """A call that has run once and was right. A fault costs only this result."""
+        """A call that has run once and was right."""
         case, name, passes = result.case, result.contender, result.passes
         if name in self.without:
             return None
-        try:
+        with _guarded(result):
             peer = PEERS.get(name)
             call = peer.call(case, passes) if peer else _jax_call(case, name, passes, args)
             if call:
@@ -133,7 +145,9 @@ class Bench:
                 if name not in _UNCHECKED:
                     checking.check(case, passes, values, call.fetch)
             return call
-        except Exception as error:
-            traceback.print_exception(error)
-            result.failure = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-            return None
+        return None
+
+    def _turn(self, result: Result, call: Call) -> float:
+        with _guarded(result):
+            return self.clock(call)
+        return math.nan

@@ -45,9 +45,10 @@ def whole_nets(bench: Bench) -> Table:
     rivals = ["hand-written", "separate calls", "no LRN"]
     yield ["", "ms", "Times as fast as hand-written", "As the separate calls", "As no LRN"]
     yield net_row(bench, nets.case("CIFAR-size net", 128), BOTH, rivals)
-    for name, batch, own in [("AlexNet", 16, rivals[:2]), ("GoogLeNet", 8, rivals[:1])]:
+    for name, batch, in_training in [("AlexNet", 16, rivals[:2]), ("GoogLeNet", 4, rivals[:1])]:
         case = nets.case(name, batch)
-        yield from (net_row(bench, case, passes, own) for passes in (BOTH, FORWARD))
+        yield net_row(bench, case, BOTH, in_training)
+        yield net_row(bench, case, FORWARD, rivals[:1])
     for name in ("ConvNeXt V2 block", "Codec with GDN"):
         yield net_row(bench, nets.case(name, 4), BOTH, rivals[:1])
 
@@ -153,7 +154,7 @@ def costs(bench: Bench) -> Table:
     """What a change costs"""
 
     def ratio(changed: tuple[Case, str], usual: tuple[Case, str], passes: str = BOTH) -> str:
-        top, bottom = bench.side_by_side([changed, usual], passes, rounds=7, slow_rounds=7)
+        top, bottom = bench.side_by_side([changed, usual], passes, slow_rounds=5)
         return number(top.best / bottom.best)
 
     def cost(changed: Case, usual: Case) -> str:

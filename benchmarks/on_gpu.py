@@ -109,4 +109,4 @@ def whole_nets(bench: Bench) -> Table:
             yield net_row(bench, case, passes, ["hand-written", "xla"])
 
 
-TABLES = {"layers": layers, "more": more_layers, "nets": whole_nets}
+TABLES = {"layers": layers, "nets": whole_nets, "more": more_layers}

@@ -76,7 +76,8 @@ def plot(results: Sequence[Result], machine: str, path: Path) -> None:
             _panel(axes, bars(own))
             axes.set_title(f"{OPERATORS[operator]}, {passes}", fontsize=10)
     grid[0, 0].legend(frameon=False, loc="upper right")
-    layers = " and ".join(dict.fromkeys(result.case.name for result in results))
+    names = dict.fromkeys(result.case.name for result in results)
+    layers = "Geometric means over " * (len(names) > 1) + " and ".join(names)
     title = f"{layers}, float32, batch {results[0].case.shape[0]}\n{machine}"
     figure.suptitle(title, fontsize=10, wrap=True)
     figure.supxlabel("ms for a call in the best round (less is better)", fontsize=10)

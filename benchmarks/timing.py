@@ -47,17 +47,17 @@ def gpu_round(call: Call) -> float:
 
 
 def take_turns(
-    calls: Sequence[Call], clock: Callable[[Call], float], rounds: int, slow_rounds: int
+    turns: Sequence[Callable[[], float]], rounds: int, slow_rounds: int
 ) -> list[list[float]]:
-    """The seconds of each call in each round. One that takes over 0.1 s gets only `slow_rounds`.
+    """Each turn's seconds in each round. One that takes over 0.1 s gets only `slow_rounds`.
 
     Turns let a slow spell of the machine fall on all the calls. Each round has its own order,
     since a call is slower after one that has freed a lot of memory.
     """
-    found: list[list[float]] = [[] for _ in calls]
+    found: list[list[float]] = [[] for _ in turns]
     rng = random.Random(0)
     for done in range(rounds):
-        for i in rng.sample(range(len(calls)), len(calls)):
+        for i in rng.sample(range(len(turns)), len(turns)):
             if done < slow_rounds or min(found[i]) < _SLOW:
-                found[i].append(clock(calls[i]))
+                found[i].append(turns[i]())
     return found

@@ -5,12 +5,24 @@ import io
 import itertools
 import json
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import cases, contenders, nets, on_cpu, on_gpu, peers, report, sweep, timing
+from benchmarks import (
+    cases,
+    checking,
+    contenders,
+    nets,
+    on_cpu,
+    on_gpu,
+    peers,
+    report,
+    sweep,
+    timing,
+)
 from benchmarks.cases import BOTH, FORWARD
 from benchmarks.layers import Layer
 from benchmarks.measure import Bench, Result
@@ -38,16 +50,13 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(peers, "versions", dict)
     monkeypatch.setattr(timing, "_ROUND", 0)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    usual = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
 
     def run(*arguments):
         status = command.main([*map(str, arguments), "--out", str(tmp_path)])
         results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
         return status, (tmp_path / "report.md").read_text("utf-8"), list(results)
 
-    yield run
-    jax.config.update("jax_disable_most_optimizations", usual)
+    return run
 
 
 def cells(text):
@@ -70,7 +79,7 @@ def test_the_gpu_route_runs_end_to_end_and_a_peer_costs_only_its_own_cells(
     status, text, results = run("--as-gpu", "--tiny")
 
     assert status == 0 and (tmp_path / "gpu.png").read_bytes().startswith(b"\x89PNG")
-    header, both, forward, _, recomputing, _, training, inference = cells(text)
+    header, both, forward, _, training, inference, _, recomputing = cells(text)
     shares = [dict(zip(header[5:], row[5:], strict=True)) for row in (both, forward, recomputing)]
     filled = [[name for name, cell in row.items() if cell.endswith("%")] for row in shares]
     ours = ["`pallas`", "Default", "`xla`"]
@@ -94,18 +103,30 @@ def test_a_run_that_is_cut_short_keeps_its_rows_and_a_fault_of_lrnjax_fails_it(
             saved.extend((tmp_path / name).read_text() for name in ("report.md", "results.jsonl"))
             bench.deadline = 0
 
-    monkeypatch.setattr(on_cpu, "TABLES", {"two": table})
+    monkeypatch.setattr(on_cpu, "TABLES", {"layers": table})
     monkeypatch.setitem(contenders.OURS, "pallas", {"implementation": "misspelt"})
     status, text, results = run("--without", "xla")
-    assert status == 1 and "Failed: pallas" in text and "time ran out in the table `two`" in text
+    assert status == 1 and "Failed: pallas" in text and "time ran out in the table `layers`" in text
     assert cells(text) == cells(saved[0]) == [["Timed"], ["donated"]]
     assert len(results) == len(saved[1].splitlines()) == 2
+    assert (tmp_path / "cpu.png").exists()  # with one of its panels empty
+
+
+def test_a_peer_that_fails_after_its_check_costs_only_its_own_result(monkeypatch):
+    def peer(case, passes):
+        right = [checking.sample(case).expected[0]]
+        return Call(mock.Mock(side_effect=[right, right, MemoryError("full")]))
+
+    monkeypatch.setitem(peers.PEERS, "PyTorch", peers.Peer("torch", peer))
+    bench = Bench(lambda call: len(call.start()), io.StringIO())
+    failed, ours = bench.compare(TINY, ["PyTorch", "lrnjax"], FORWARD).values()
+    assert (failed.rounds, failed.failure, ours.rounds) == ((), "MemoryError: full", [1, 1])
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--as-gpu", "--only", "sweep"], "takes layers, more, nets on this device, got 'sweep'"),
+        (["--as-gpu", "--only", "sweep"], "takes layers, nets, more on this device, got 'sweep'"),
         (["--only", "sweep", "--calls", 0], "--calls must be above 0, got 0"),
         (["--seconds", "nan"], "--seconds must be above 0, got nan"),
     ],
@@ -178,11 +199,11 @@ def test_the_sweep_times_slow_calls_again_and_lists_those_that_repeat():
 def test_no_call_always_follows_the_same_one_and_slow_calls_get_fewer_rounds():
     order = []
 
-    def clock(call):
-        order.append(call)
-        return 1.0 if call == "slow" else 0.001
+    def clock(name):
+        order.append(name)
+        return 1.0 if name == "slow" else 0.001
 
-    times = timing.take_turns(["a", "b", "c", "slow"], clock, 12, 2)
+    times = timing.take_turns([functools.partial(clock, v) for v in (*"abc", "slow")], 12, 2)
     assert list(map(len, times)) == [12, 12, 12, 2]
     assert set(itertools.pairwise(order)) >= set(itertools.permutations("abc", 2))
 

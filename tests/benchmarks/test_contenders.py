@@ -48,8 +48,7 @@ def windowed_gdn(**options):
 )
 def test_each_form_passes_the_check_and_any_wrong_result_fails_it(case, contender):
     assert contender in contenders.by_hand(case) or contender not in contenders.BY_HAND
-    unoptimized = {"xla_backend_optimization_level": 0}
-    program = jax.jit(contenders.program(case, contender, BOTH), compiler_options=unoptimized)
+    program = jax.jit(contenders.program(case, contender, BOTH))
     results = [np.asarray(v, np.float32) for v in program(*checking.inputs(case))]
     checking.check(case, BOTH, results)
     for i, v in enumerate(results):
