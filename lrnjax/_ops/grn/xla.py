@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lrnjax._core.norm import scaled_norm
 from lrnjax._core.numerics import along_axis, one_if_zero
 from lrnjax._core.op import Gradients, Residuals, Target
+from lrnjax._math import ranges
+from lrnjax._math.norm import Norm, factor_for, is_gpu, norm_of, restored
 from lrnjax._ops.grn.op import GRN
 
 
@@ -18,12 +19,12 @@ def refusal(op: GRN, x: jax.ShapeDtypeStruct, target: Target) -> None:
 
 def forward(op: GRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
     gamma, beta = (along_axis(v, x, op.channel_axis) for v in (op.gamma, op.beta))
-    scaled, factor = scaled_norm(_counted(op, x), op.spatial_axes, target)
-    norm = scaled / factor
-    gain = 1 + gamma * (norm / _divisor(op, norm))
+    norm = norm_of(_counted(op, x), op.spatial_axes, target)
+    relative, _ = _relative_norms(op, norm, target)
+    gain = 1 + gamma * relative
     if op.mask is not None:
         gain = jnp.where(_ignored(op.mask, x), lax.stop_gradient(gain), gain)
-    return x * gain + beta, (norm,)
+    return x * gain + beta, (norm.rounded(),)
 
 
 def backward(
@@ -35,36 +36,47 @@ def backward(
     wrt: frozenset[str],
     target: Target,
 ) -> tuple[Gradients, jax.Array]:
-    """`dx = g * gain + (x / norm) * dnorm`, from one sum of `g * x` for each channel.
-
-    These sums do not depend on the norm, so a GPU can fuse them with the forward pass's sum.
-    """
-    (norm,) = residuals
+    """`dx = g * gain + (x / norm) * dnorm`, from one sum of `g * x` for each channel."""
+    axes, counted = op.spatial_axes, _counted(op, x)
     kept = x if op.mask is None else jnp.where(_ignored(op.mask, x), 0.0, x)
-    sum_gx = jnp.sum(g * kept, op.spatial_axes, keepdims=True)
+    if is_gpu(target):  # with no sum that waits for another, all share the forward pass's read
+        norm = norm_of(counted, axes, target)
+        relative, (divisor, factor) = _relative_norms(op, norm, target)
+        sum_gx = jnp.sum(g * kept, axes, keepdims=True)
+        sum_gx *= ranges.nan_unless(factor <= 1 / _faintest(x), factor, target)
+    else:
+        norm = restored(residuals[0], counted, axes, target)
+        relative, (divisor, factor) = _relative_norms(op, norm, target)
+        sum_gx = jnp.sum(g * (kept * factor), axes, keepdims=True)
 
-    gamma, divisor = along_axis(op.gamma, x, op.channel_axis), _divisor(op, norm)
-    relative = norm / divisor
-    direct = gamma * (sum_gx / divisor)  # divide first, so that the mean cannot overflow
+    gamma = along_axis(op.gamma, x, op.channel_axis)
+    direct = gamma * (sum_gx / divisor)
     dnorm = direct - jnp.mean(direct * relative, op.channel_axis, keepdims=True)
-    unit = _counted(op, x) / one_if_zero(norm)
-    dx = g * (1 + gamma * relative) + unit * jnp.where(norm == 0, 0.0, dnorm)
-    return parameter_grads(op, norm, sum_gx, g), dx
+    dscaled = jnp.where(norm.scaled == 0, 0.0, dnorm / one_if_zero(norm.scaled))
+    dx = g * (1 + gamma * relative) + counted * norm.factor * dscaled
+
+    # In this order, neither product leaves the range before the result does.
+    dgamma = sum_gx * jnp.maximum(relative, 1.0) * (jnp.minimum(relative, 1.0) / factor)
+    others = tuple(axis for axis in range(-x.ndim, 0) if axis != op.channel_axis)
+    return {"gamma": jnp.sum(dgamma, others), "beta": jnp.sum(g, others)}, dx
 
 
-def parameter_grads(op: GRN, norm: jax.Array, sum_gx: jax.Array, g: jax.Array) -> Gradients:
-    """From the sum of `g * x` over space, and from `g` or its sum over space."""
-    others = tuple(axis for axis in range(-norm.ndim, 0) if axis != op.channel_axis)
-    relative = norm / _divisor(op, norm)
-    return {"gamma": jnp.sum(sum_gx * relative, others), "beta": jnp.sum(g, others)}
+def _relative_norms(op: GRN, norm: Norm, target: Target) -> tuple[jax.Array, Norm]:
+    """Each channel's norm over the divisor, and that divisor: the mean norm plus epsilon."""
+    largest = jnp.max(lax.stop_gradient(norm).rounded(), op.channel_axis, keepdims=True)
+    factor = factor_for(jnp.maximum(largest, op.epsilon))
+    scaled = norm.scaled * (factor / norm.factor)
+    if ranges.is_differentiated(target):  # a faint channel's cotangent would underflow
+        faint = jnp.minimum(scaled, norm.rounded()) < _faintest(scaled)
+        scaled = ranges.nan_derivatives_unless(~faint | (norm.scaled == 0), scaled)
+    divisor = one_if_zero(jnp.mean(scaled, op.channel_axis, keepdims=True) + op.epsilon * factor)
+    return scaled / divisor, Norm(divisor, factor)
 
 
-def _divisor(op: GRN, norm: jax.Array) -> jax.Array:
-    """The mean norm plus epsilon. Large norms are divided before their sum could overflow."""
-    channels, large = norm.shape[op.channel_axis], norm > 1
-    low = jnp.mean(jnp.where(large, 0.0, norm), op.channel_axis, keepdims=True)
-    high = jnp.sum(jnp.where(large, norm / channels, 0.0), op.channel_axis, keepdims=True)
-    return one_if_zero(low + high + op.epsilon)
+def _faintest(like: jax.Array) -> float:
+    """Below this, its product with a cotangent may underflow."""
+    info = jnp.finfo(like.dtype)
+    return float(info.tiny / info.eps)
 
 
 def _counted(op: GRN, x: jax.Array) -> jax.Array:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from lrnjax._core.norm import scaled_norm
-from lrnjax._core.numerics import one_if_zero
 from lrnjax._core.op import Gradients, Residuals, Target
+from lrnjax._math.norm import Norm, norm_of, restored
 from lrnjax._ops.l2.op import L2
 
 
@@ -16,15 +15,8 @@ def refusal(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> None:
 
 
 def forward(op: L2, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
-    scaled, factor = scaled_norm(x, op.axes, target)
-    norm = scaled / factor  # which may overflow, so `y` comes from the scaled one
-    clamped = norm < op.epsilon
-    divisor = jnp.where(clamped, op.epsilon, scaled)
-    factor = jnp.where(clamped, 1.0, factor)
-    # At 0 any factor gives 0. This one gives the slope, for when JAX differentiates this code.
-    divisor = jnp.where(scaled == 0, 1.0, divisor)
-    factor = jnp.where(scaled == 0, op.slope_at_zero, factor)
-    return x * factor / divisor, (norm,)
+    norm = norm_of(x, op.axes, target)
+    return _divided(op, x, norm), (norm.rounded(),)
 
 
 def backward(
@@ -37,9 +29,15 @@ def backward(
     target: Target,
 ) -> tuple[Gradients, jax.Array]:
     """`(g - y * Σ g y) / ‖x‖`, or `g / epsilon` where the norm is clamped."""
-    (norm,) = residuals
-    divisor = one_if_zero(jnp.maximum(norm, op.epsilon))
-    y = x / divisor
-    along = jnp.where(norm < op.epsilon, 0.0, jnp.sum(g * y, op.axes, keepdims=True))
-    slope = jnp.where(norm == 0, op.slope_at_zero, 1 / divisor)
-    return {}, (g - y * along) * slope
+    norm = restored(residuals[0], x, op.axes, target)
+    y = _divided(op, x, norm)
+    along = jnp.where(residuals[0] < op.epsilon, 0.0, jnp.sum(g * y, op.axes, keepdims=True))
+    return {}, _divided(op, g - y * along, norm)
+
+
+def _divided(op: L2, v: jax.Array, norm: Norm) -> jax.Array:
+    """`v / max(‖x‖, epsilon)`, and `v * slope_at_zero` where the norm is 0."""
+    clamped, zero = norm.rounded() < op.epsilon, norm.scaled == 0
+    divisor = jnp.where(zero, 1.0, jnp.where(clamped, op.epsilon, norm.scaled))
+    factor = jnp.where(zero, op.slope_at_zero, jnp.where(clamped, 1.0, norm.factor))
+    return v * factor / divisor

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from lrnjax import _cpu
 from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.op import Gradients, Residuals, Target
-from lrnjax._ops.lrn import banded, padding
+from lrnjax._math import banded
+from lrnjax._ops.lrn import padding
 from lrnjax._ops.lrn.op import LRN
 
 SPLITS_BATCH: Final = True
@@ -33,7 +34,7 @@ def drawback(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     # The product's fixed work takes as long as 48 weights here, and 4 multiplications as one. A
     # weight takes twice as long if the only window is not along the last axis.
     strided = len(op.windows) == 1 and op.axes != (-1,)
-    if op.taps * (2 if strided else 1) > 48 + banded.cost(op, x, target) / 4:
+    if op.taps * (2 if strided else 1) > 48 + banded.cost(op.stencil, x.shape, target) / 4:
         return f"a matrix product is faster for {op.taps} weights"
     return None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -11,19 +10,8 @@ import jax
 from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.op import Backend, Constant, Op
 from lrnjax._core.padding import Padding
-
-
-@dataclasses.dataclass(frozen=True)
-class Window:
-    """The neighbours `i - before ... i + after` along a negative axis."""
-
-    axis: int
-    before: int
-    after: int
-
-    @property
-    def size(self) -> int:
-        return self.before + 1 + self.after
+from lrnjax._math.stencil import Stencil
+from lrnjax._math.stencil import Window as Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,13 +43,13 @@ class LRN(Op):
         return {"native": native, "pallas": pallas, "xla": xla, "conv": conv}
 
     @property
-    def taps(self) -> int:
-        """How many elements a window holds."""
-        return math.prod(window.size for window in self.windows)
+    def stencil(self) -> Stencil:
+        return Stencil(self.windows, self.weights, self.padding)
 
     @property
-    def mirrored_windows(self) -> tuple[Window, ...]:
-        return tuple(Window(w.axis, w.after, w.before) for w in self.windows)
+    def taps(self) -> int:
+        """How many elements a window holds."""
+        return self.stencil.taps
 
     @property
     def constants(self) -> tuple[Constant, Constant, Constant]:

@@ -1,22 +1,17 @@
-"""Padding other than zeros, for any back end: extend the array, use zero padding, and crop."""
+"""Padding other than zeros, for a kernel: extend the array, use zero padding, and crop."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from lrnjax._core.op import Gradients, Residuals, Target
-from lrnjax._core.padding import Padding, pad
+from lrnjax._math.stencil import Stencil
 from lrnjax._ops.lrn.op import LRN, Window
-
-
-def extend(v: jax.Array, windows: Sequence[Window], mode: Padding = "zeros") -> jax.Array:
-    """`v` with each window's reach added at both ends of its axis."""
-    return pad(v, {w.axis: (w.before, w.after) for w in windows}, mode)
 
 
 def _crop(v: jax.Array, windows: Sequence[Window]) -> jax.Array:
@@ -32,7 +27,7 @@ def forward(
     save: bool,
     target: Target,
 ) -> tuple[jax.Array, Residuals]:
-    x = extend(x, op.windows, op.padding)
+    x = op.stencil.extend(x)
     y, residuals = zero_padded(
         dataclasses.replace(op, padding="zeros"), x, save=save, target=target
     )
@@ -48,15 +43,17 @@ def backward(
     wrt: frozenset[str],
     target: Target,
 ) -> tuple[Gradients, jax.Array]:
-    """The added elements get a scale of 0, so that they count only as neighbours."""
+    """The added elements get a cotangent of 0, so that they count only as neighbours."""
     # Widen first, so that the gradients of an element's copies are added before they are rounded.
     wide, g = x.astype(scale.dtype), g.astype(scale.dtype)
-    with_copies = functools.partial(extend, windows=op.windows, mode=op.padding)
+    reach = {w.axis: (w.before, w.after) for w in op.windows}
+    widths = [reach.get(axis, (0, 0)) for axis in range(-x.ndim, 0)]
+    with_copies = op.stencil.extend
     dop, dx = zero_padded(
         dataclasses.replace(op, padding="zeros"),
         with_copies(wide),
-        (extend(scale, op.windows),),
-        extend(g, op.windows),
+        (jnp.pad(scale, widths, constant_values=1),),  # a kernel would recompute a 0
+        Stencil(op.windows).extend(g),
         wrt=wrt,
         target=target,
     )

@@ -20,6 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lrnjax._core.op import Target
+from lrnjax._core.padding import pad
+from lrnjax._math.ranges import is_differentiated
 from lrnjax._ops.pool.op import PoolWindow, winner_dtype
 
 _MOST_UNROLLED = 16  # terms in one fused expression
@@ -27,11 +30,15 @@ _MOST_UNROLLED = 16  # terms in one fused expression
 _Candidate: TypeAlias = tuple[jax.Array, Any]  # values, and the taps that they came from
 
 
-def max_pool(v: jax.Array, windows: tuple[PoolWindow, ...]) -> tuple[jax.Array, jax.Array]:
+def max_pool(
+    v: jax.Array, windows: tuple[PoolWindow, ...], target: Target
+) -> tuple[jax.Array, jax.Array]:
     """Each window's maximum, and its row-major index in the padded window."""
     dtype = winner_dtype(windows)
     lengths = [w.output_length(v.shape[w.axis]) for w in windows]
-    v = _pad(v, {w.axis: (w.before, w.after) for w in windows}, -np.inf)
+    edges = {w.axis: (w.before, w.after) for w in windows if (w.before, w.after) != (0, 0)}
+    # Copies of the edge are slower than -inf, but `jax.debug_infs` does not stop at them.
+    v = pad(v, edges, "edge") if is_differentiated(target) else _pad(v, edges, -np.inf)
     if math.prod(w.size for w in windows) <= _MOST_UNROLLED:
         taps = itertools.product(*(range(w.size) for w in windows))
         candidates = [
@@ -44,8 +51,8 @@ def max_pool(v: jax.Array, windows: tuple[PoolWindow, ...]) -> tuple[jax.Array, 
         for window, length, index_step in reversed(axes):
             best, winner = _pool_by_doubling((best, winner), window, length, index_step)
     winner = jnp.broadcast_to(winner, best.shape)
-    if any(w.before != 0 for w in windows):  # the padding must not win a window that is all -inf
-        winner = jnp.where(best == -np.inf, _first_real_taps(best.shape, windows), winner)
+    if any(w.before != 0 for w in windows):
+        winner = _off_the_padding(winner, windows)
     return best, winner
 
 
@@ -71,12 +78,14 @@ def _pool_by_doubling(
     return joined(window.size - width, window.stride, length)
 
 
-def _first_real_taps(shape: Sequence[int], windows: tuple[PoolWindow, ...]) -> jax.Array:
-    taps = (
-        index_step * jnp.maximum(w.before - w.stride * _index(shape, w.axis), 0)
-        for w, index_step in zip(windows, _index_steps(windows), strict=True)
-    )
-    return functools.reduce(operator.add, taps).astype(winner_dtype(windows))
+def _off_the_padding(winner: jax.Array, windows: tuple[PoolWindow, ...]) -> jax.Array:
+    """Where the front padding has won a tie, the nearest real tap wins in its place."""
+    rest, taps = winner.astype(np.int32), []
+    for w, index_step in zip(windows, _index_steps(windows), strict=True):
+        first_real = w.before - w.stride * _index(winner.shape, w.axis)
+        taps.append(index_step * jnp.maximum(lax.div(rest, np.int32(index_step)), first_real))
+        rest = lax.rem(rest, np.int32(index_step))
+    return functools.reduce(operator.add, taps).astype(winner.dtype)
 
 
 def unpool(

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from lrnjax._core import jax_compat
 from lrnjax._core.numerics import along_axis
 from lrnjax._core.op import Backend, Gradients, Residuals, Target
+from lrnjax._math.ranges import is_differentiated
 from lrnjax._ops.lrn import xla as lrn_xla
-from lrnjax._ops.pool.chunks import in_chunks
 from lrnjax._ops.pool.max_pool import max_pool, unpool
 from lrnjax._ops.pool.op import Pool
 
@@ -22,19 +22,14 @@ def forward(
     op: Pool, x: jax.Array, *, save: bool, target: Target, lrn: Backend = lrn_xla
 ) -> tuple[jax.Array, Residuals]:
     """`lrn` is the back end for the normalization."""
-
-    def step(op: Pool, x: jax.Array) -> tuple[Gradients, Residuals]:
-        u = _relu(op, _with_bias(op, x), target)
-        if op.pool_first:
-            pooled, winner = max_pool(u, op.windows)
-            y, _ = lrn.forward(op.lrn, pooled, save=False, target=target)
-            return {}, (y, winner, pooled) if save else (y,)
-        v, _ = lrn.forward(op.lrn, u, save=False, target=target)
-        y, winner = max_pool(_stored_on_a_cpu(op, v, target), op.windows)
-        return {}, (y, winner) if save else (y,)
-
-    _, (y, *residuals) = in_chunks(step, op, target, x)
-    return y, tuple(residuals)
+    u = _relu(op, _with_bias(op, x), target)
+    if op.pool_first:
+        pooled, winner = max_pool(u, op.windows, target)
+        y, _ = lrn.forward(op.lrn, pooled, save=False, target=target)
+        return y, (winner, pooled)
+    v, _ = lrn.forward(op.lrn, _stored_on_a_cpu(op, u, target), save=False, target=target)
+    y, winner = max_pool(v, op.windows, target)
+    return y, (winner,)
 
 
 def backward(
@@ -48,25 +43,20 @@ def backward(
     lrn: Backend = lrn_xla,
 ) -> tuple[Gradients, jax.Array]:
     constants = frozenset(name.removeprefix("lrn.") for name in wrt - {"bias"})
-
-    def step(
-        op: Pool, x: jax.Array, g: jax.Array, winner: jax.Array, *pooled: jax.Array
-    ) -> tuple[Gradients, jax.Array]:
-        if op.pool_first:
-            z, u, dv = pooled[0], pooled[0], g
-        else:
-            z = _with_bias(op, x)
-            u = _stored_on_a_cpu(op, _relu(op, z, target), target)
-            dv = _stored_on_a_cpu(op, unpool(g, winner, op.windows, x.shape), target)
-        dlrn, du = lrn.backward(op.lrn, u, (), dv, wrt=constants, target=target)
-        if op.relu:  # test z, not u, so that a GPU need not store u
-            du = jnp.where(z <= 0, 0.0, du)
-        dop = {f"lrn.{name}": dlrn[name] for name in constants}
-        if "bias" in wrt:
-            dop["bias"] = du.sum([axis for axis in range(-x.ndim, 0) if axis != op.channel_axis])
-        return dop, unpool(du, winner, op.windows, x.shape) if op.pool_first else du
-
-    return in_chunks(step, op, target, x, g, *residuals)
+    winner = residuals[0]
+    if op.pool_first:
+        z, u, dv = residuals[1], residuals[1], g
+    else:
+        z = _with_bias(op, x)
+        u = _stored_on_a_cpu(op, _relu_again(op, z, target), target)
+        dv = _stored_on_a_cpu(op, unpool(g, winner, op.windows, x.shape), target)
+    dlrn, du = lrn.backward(op.lrn, u, (), dv, wrt=constants, target=target)
+    if op.relu:  # test z, not u, so that a GPU need not store u
+        du = jnp.where(z <= 0, 0.0, du)
+    dop = {f"lrn.{name}": dlrn[name] for name in constants}
+    if "bias" in wrt:
+        dop["bias"] = du.sum([axis for axis in range(-x.ndim, 0) if axis != op.channel_axis])
+    return dop, unpool(du, winner, op.windows, x.shape) if op.pool_first else du
 
 
 def _stored_on_a_cpu(op: Pool, v: jax.Array, target: Target) -> jax.Array:
@@ -82,4 +72,11 @@ def _relu(op: Pool, z: jax.Array, target: Target) -> jax.Array:
     """Both forms keep a NaN. A GPU would store `where`'s result, but only it has slope 0 at 0."""
     if not op.relu:
         return z
-    return jnp.where(z <= 0, 0.0, z) if target.platform == "any" else jnp.maximum(z, 0.0)
+    return jnp.where(z <= 0, 0.0, z) if is_differentiated(target) else jnp.maximum(z, 0.0)
+
+
+def _relu_again(op: Pool, z: jax.Array, target: Target) -> jax.Array:
+    """In other words than the forward pass's, or a GPU would store the result to share it."""
+    if op.relu and not is_differentiated(target):
+        return -jnp.minimum(-z, 0.0)
+    return _relu(op, z, target)

@@ -1,0 +1,88 @@
+"""An L2 norm over the whole range of its floats, as a scaled norm and the factor that scaled it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from lrnjax._core.numerics import one_if_zero
+from lrnjax._core.op import Target
+from lrnjax._math import packed, ranges
+from lrnjax._math.wide import Wide
+
+
+class Norm(NamedTuple):
+    """`scaled` is `‖factor * x‖`. Both keep the axes of the norm, with length 1."""
+
+    scaled: jax.Array
+    factor: jax.Array
+
+    def rounded(self) -> jax.Array:
+        """`‖x‖`, which may be infinite."""
+        return self.scaled / self.factor
+
+
+def is_gpu(target: Target) -> bool:
+    """One GPU, where two sums that do not depend on each other read their array only once."""
+    return target.platform in ("cuda", "rocm") and not target.partitioned
+
+
+def factor_for(magnitude: jax.Array) -> jax.Array:
+    """What brings a magnitude near 1. It is 1 for an ordinary one, and for 0."""
+    info, magnitude = jnp.finfo(magnitude.dtype), lax.stop_gradient(magnitude)
+    limit, tiny = 2.0 ** (info.maxexp * 3 // 16), float(info.tiny)
+    extreme = (magnitude > limit) | ((magnitude < 1 / limit) & (magnitude > 0))
+    return jnp.where(extreme, 1 / jnp.clip(magnitude, tiny, 1 / tiny), 1.0)
+
+
+def norm_of(x: jax.Array, axes: tuple[int, ...], target: Target) -> Norm:
+    """The norm over the negative `axes`. Its derivative at 0 is 0."""
+
+    def rescaled(x: jax.Array) -> Norm:
+        factor = factor_for(jnp.max(jnp.abs(lax.stop_gradient(x)), axes, keepdims=True))
+        return Norm(_root(_sum_of_squares(x * factor, axes)), factor)
+
+    if is_gpu(target):
+        return _from_wide(packed.sum_of_squares(x, axes).sqrt())
+    if not ranges.branches_are_cheap(target):
+        return rescaled(x)
+    total = _sum_of_squares(x, axes)
+    norm = ranges.nan_unless(total >= _lowest_sum(x), lax.sqrt(total), target)
+    return ranges.redone_unless_finite(Norm(norm, jnp.ones_like(norm)), rescaled, x)
+
+
+def restored(rounded: jax.Array, x: jax.Array, axes: tuple[int, ...], target: Target) -> Norm:
+    """From a cached norm. One that overflowed is summed again, or on a GPU gives NaN."""
+    if is_gpu(target):
+        return Norm(ranges.nan_unless(rounded < jnp.inf, rounded, target), jnp.ones_like(rounded))
+    factor = factor_for(rounded)
+
+    def summed_again(x: jax.Array) -> jax.Array:
+        again = _root(_sum_of_squares(x * factor, axes))
+        return jnp.where(jnp.isinf(rounded), again, rounded * factor)
+
+    if not ranges.branches_are_cheap(target):
+        return Norm(summed_again(x), factor)
+    return Norm(ranges.redone_unless_finite(rounded * factor, summed_again, x), factor)
+
+
+def _from_wide(norm: Wide) -> Norm:
+    factor = factor_for(norm.times(1.0))
+    return Norm(norm.times(factor), factor)
+
+
+def _lowest_sum(x: jax.Array) -> float:
+    """Above it, the squares that underflowed do not show, even if there are millions."""
+    info = jnp.finfo(x.dtype)
+    return float(info.tiny) / float(info.eps) ** 2
+
+
+def _sum_of_squares(v: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    return jnp.sum(v * v, axes, keepdims=True)
+
+
+def _root(total: jax.Array) -> jax.Array:
+    return jnp.where(total == 0, 0.0, lax.sqrt(one_if_zero(total)))

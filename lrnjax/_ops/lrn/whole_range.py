@@ -1,0 +1,107 @@
+"""LRN for inputs of any magnitude: the formulas of `xla.py`, a tap at a time, in `Wide` numbers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from lrnjax._core.numerics import one_if_zero
+from lrnjax._core.op import Constant, Gradients
+from lrnjax._math.wide import Wide, exponent_of, power_of_two
+from lrnjax._ops.lrn.op import LRN
+
+_Tap = tuple[Any, ...]  # an index along each window
+
+
+def forward(op: LRN, x: jax.Array, *, unroll: bool) -> tuple[jax.Array, jax.Array]:
+    """`y`, and the scale as a float."""
+    scale = _scale(op, _energy(op, x, unroll))
+    return scale.inverse_power(op.beta).times(x), scale.times(1.0)
+
+
+def backward(
+    op: LRN, x: jax.Array, g: jax.Array, wrt: frozenset[str], *, unroll: bool
+) -> tuple[Gradients, jax.Array]:
+    """Every derivative is a wide number until it meets `g`, so that this is linear in `g`."""
+    stencil, energy = op.stencil, _energy(op, x, unroll)
+    scale = _scale(op, energy)
+    power = scale.inverse_power(op.beta)
+    y = Wide.of(x) * power
+    dy_dscale = _wide(-op.beta, x) * y * scale.inverse_power(1.0)
+    extended, add_up_copies = jax.vjp(stencil.extend, x)
+
+    def add_shares(total: jax.Array, tap: _Tap) -> tuple[jax.Array, jax.Array]:
+        neighbour, put_back = jax.vjp(lambda v: stencil.read(v, tap), extended)
+        slope = dy_dscale * Wide.of(neighbour)
+        weight = op.a if op.weights is None else op.weights[tap]
+        (share,) = put_back((slope * Wide.of(jnp.asarray(weight, x.dtype), 1)).times(g))
+        return total + share, jnp.sum((slope * Wide.of(neighbour)).times(g))
+
+    shares, dweights = _scan_taps(op, add_shares, jnp.zeros_like(extended), unroll)
+    slopes = {"a": dy_dscale * energy, "beta": y * Wide.of(-scale.log()), "k": dy_dscale}
+    dop = {name: jnp.sum(slope.times(g)) for name, slope in slopes.items() if name in wrt}
+    if "weights" in wrt:
+        dop["weights"] = dweights.reshape(stencil.shape)
+    return dop, power.times(g) + add_up_copies(shares)[0]
+
+
+def _scale(op: LRN, energy: Wide) -> Wide:
+    total = energy.mantissa
+    total = jnp.where((op.a == 0) & jnp.isinf(total), 0.0, total)  # a = 0 turns the window off
+    return _wide(op.k, total) + _wide(op.a, total) * Wide(total, energy.exponent)
+
+
+def _energy(op: LRN, x: jax.Array, unroll: bool) -> Wide:
+    """The weighted sum of squares. Each window is first scaled so that its largest term is 1."""
+    stencil = op.stencil
+    extended = stencil.extend(x)
+    if op.weights is not None:
+        heaviest = one_if_zero(jnp.max(op.weights))
+        roots = jnp.sqrt(op.weights) / jnp.sqrt(heaviest)
+
+    def term(tap: _Tap, factor: jax.Array | float) -> jax.Array:
+        neighbour = stencil.read(extended, tap)
+        if op.weights is None:
+            return neighbour * factor
+        # Scale up before a small weight could flush the term, but down only after it.
+        return neighbour * (roots[tap] * jnp.maximum(factor, 1.0)) * jnp.minimum(factor, 1.0)
+
+    def keep_largest(largest: jax.Array, tap: _Tap) -> tuple[jax.Array, None]:
+        return jnp.maximum(largest, jnp.abs(term(tap, 1.0))), None
+
+    exponent = exponent_of(_scan_taps(op, keep_largest, jnp.zeros_like(x), unroll)[0])
+    factor = power_of_two(-exponent, x.dtype)
+
+    def add_square(total: jax.Array, tap: _Tap) -> tuple[jax.Array, None]:
+        return total + jnp.square(term(tap, factor)), None
+
+    energy = Wide.of(_scan_taps(op, add_square, jnp.zeros_like(x), unroll)[0], 2 * exponent)
+    return energy if op.weights is None else energy * Wide.of(heaviest)
+
+
+def _scan_taps(
+    op: LRN,
+    step: Callable[[jax.Array, _Tap], tuple[jax.Array, Any]],
+    start: jax.Array,
+    unroll: bool,
+) -> tuple[jax.Array, Any]:
+    """`lax.scan` over the taps. Unrolled, XLA can fuse and partition their slices."""
+    taps = list(itertools.product(*map(range, op.stencil.shape)))
+    if not unroll:
+        step = jax.checkpoint(step, prevent_cse=False)  # so that none is saved
+        return lax.scan(step, start, tuple(np.array(taps, np.int32).T))
+    carry, results = start, []
+    for tap in taps:
+        carry, result = step(carry, tap)
+        results.append(result)
+    return carry, None if results[0] is None else jnp.stack(results)
+
+
+def _wide(constant: Constant, like: jax.Array) -> Wide:
+    return Wide.of(jnp.asarray(constant, like.dtype))
