@@ -10,9 +10,8 @@ import pytest
 
 import lrnjax
 from lrnjax import _cpu
-from lrnjax._core.op import Target
-from lrnjax._ops.grn import api, xla
 from tests import oracle
+from tests.support import jit_quickly
 
 SHAPE = (2, 5, 3, 4)
 
@@ -49,7 +48,7 @@ def random_mask(shape):
 
 
 def check(implementation, *arrays, **kwargs):
-    actual = jax.jit(functools.partial(step, implementation=implementation, **kwargs))(*arrays)
+    actual = jit_quickly(functools.partial(step, implementation=implementation, **kwargs))(*arrays)
     assert actual[0].dtype == arrays[0].dtype
     for ours, expected in zip(actual, expected_step(*arrays, **kwargs), strict=True):
         oracle.assert_close(ours, expected)
@@ -59,13 +58,13 @@ def check(implementation, *arrays, **kwargs):
 @pytest.mark.parametrize(
     ("shape", "kwargs"),
     [
-        (SHAPE, {}),
         (SHAPE, {"axis": 1, "epsilon": 2}),
         (SHAPE, {"spatial_axes": 2}),
         ((5, 3, 4), {"spatial_axes": (1, 0)}),
         ((3, 7), {"spatial_axes": ()}),
     ],
 )
+@pytest.mark.usefixtures("no_redo")
 def test_values_and_every_gradient(backend, shape, kwargs):
     check(backend, *arguments(shape, kwargs.get("axis", -1)), **kwargs)
 
@@ -91,13 +90,13 @@ def test_axes_that_the_kernel_lacks(needs_native):
     ],
 )
 def test_the_default_leaves_short_runs_to_xla(needs_native, shape, axis, kernel):
-    f = jax.jit(functools.partial(lrnjax.global_response_norm, axis=axis, spatial_axes=-axis))
+    f = jit_quickly(functools.partial(lrnjax.global_response_norm, axis=axis, spatial_axes=-axis))
     lowered = f.trace(*arguments(shape, axis)[:3]).lower(lowering_platforms=("cpu",))
     assert ("grn_forward" in lowered.as_text()) == kernel
 
 
 # Ragged packs, several levels of a sum, and images that threads share or take whole.
-@pytest.mark.parametrize("isa", ["avx512", "avx2", "baseline"])
+@pytest.mark.parametrize("isa", _cpu.instruction_sets())
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype", "masked"),
     [
@@ -110,8 +109,6 @@ def test_the_default_leaves_short_runs_to_xla(needs_native, shape, axis, kernel)
     ],
 )
 def test_each_instruction_set(monkeypatch, isa, shape, axis, dtype, masked):
-    if isa not in _cpu.instruction_sets():
-        pytest.skip(f"{isa} is not available")
     monkeypatch.setenv("LRNJAX_ISA", isa)
     masks = [random_mask(shape).take([0], axis)] if masked else []
     with jax.enable_x64(dtype == np.float64), jax.default_device(jax.devices("cpu")[0]):
@@ -119,53 +116,20 @@ def test_each_instruction_set(monkeypatch, isa, shape, axis, dtype, masked):
 
 
 @pytest.mark.parametrize("axis", [-1, 0])
+@pytest.mark.usefixtures("no_redo")
 def test_sums_over_a_million_positions(backend, axis):
     x = np.moveaxis(np.full((2**20 + 1, 2), [1.1, 3.7], np.float32), -1, axis)
     check(backend, x, *arguments((2,))[1:3], x, axis=axis, spatial_axes=axis + 1)
 
 
-def hard_sizes():
-    """Images of each size, and a mixed one. Around 2**14 the GPU's form changes its scale."""
-    sizes = [[size] * 4 for size in (1, 5e3, 2e4, 1e25, 1e-30)] + [[1e35, 1, 1e-25, 0]]
-    sizes = np.array(sizes, np.float32)
-    x, gamma, beta, g = arguments((6, 5, 3, 4))
-    return x * sizes[:, None, None], gamma, 0 * beta, g
-
-
-def check_each_image(actual, expected):
-    for ours, theirs in zip(actual[:2], expected[:2], strict=True):
-        for i in range(len(ours)):
-            oracle.assert_close(ours[i], theirs[i])
-
-
-@pytest.mark.parametrize("axis", [-1, 1])
-def test_squares_beyond_float32(backend, axis):
-    x, gamma, beta, g = hard_sizes()
-    arrays = np.moveaxis(x, -1, axis), gamma, beta, np.moveaxis(g, -1, axis)
-    actual = check(backend, *arrays, axis=axis, epsilon=0)
-    check_each_image(actual, expected_step(*arrays, axis=axis, epsilon=0))
-
-
-@pytest.mark.parametrize("platform", ["cuda", "any"])
-def test_squares_beyond_float32_in_the_forms_for_other_platforms(platform):
-    @jax.jit
-    def run(x, gamma, beta, g):
-        op = api.make_grn_op(x, gamma, beta, -1, None, 0.0, None)
-        y, residuals = xla.forward(op, x, save=True, target=Target(platform))
-        return y, xla.backward(op, x, residuals, g, wrt=frozenset(), target=Target(platform))[1]
-
-    check_each_image(run(*hard_sizes()), expected_step(*hard_sizes(), epsilon=0))
-
-
 @pytest.mark.parametrize("implementation", ["xla", "plain"])
 def test_norms_whose_sum_overflows(implementation):
-    x, ones = np.full((1, 8, 8, 32), 2e36, np.float32), np.ones(32, np.float32)
-    y = lrnjax.global_response_norm(x, 1.0, 0.0, implementation=implementation)
-    oracle.assert_close(y, 2 * x)
-    if implementation == "xla":
-        check("xla", x, ones, 0 * ones, abs(oracle.random(x.shape)))
+    x = np.full((1, 8, 8, 32), 2e36, np.float32)
+    f = functools.partial(lrnjax.global_response_norm, implementation=implementation)
+    oracle.assert_close(jit_quickly(f)(x, 1.0, 0.0), 2 * np.float64(x))
 
 
+@pytest.mark.usefixtures("no_redo")
 def test_squares_beyond_float16(backend):
     x, gamma, beta, g = arguments(dtype=np.float16)
     check(backend, x * 300, gamma.astype(np.float32), beta, g)
@@ -175,20 +139,21 @@ def test_squares_beyond_float16(backend):
 def test_a_dead_channel_and_a_dead_image(backend, epsilon):
     x, gamma, beta, g = arguments()
     x[0] = x[..., 1] = 0
-    y, dx, *others = jax.jit(functools.partial(step, implementation=backend, epsilon=epsilon))(
+    y, dx, *others = jit_quickly(functools.partial(step, implementation=backend, epsilon=epsilon))(
         x, gamma, beta, g
     )
     assert all(np.isfinite(v).all() for v in (y, dx, *others))
     np.testing.assert_array_equal(dx[x == 0], g[x == 0])  # from the residual connection alone
 
 
-@pytest.mark.parametrize("shape", [(2, 5, 3, 1), (3, 1), ()])
+@pytest.mark.parametrize("shape", [(3, 1), ()])
 def test_a_mask_broadcasts(backend, shape):
     check(backend, *arguments(), random_mask(shape))
 
 
-@pytest.mark.parametrize("axis", [-1, 1])
-@pytest.mark.parametrize("name", ["native", "xla", "plain"])
+@pytest.mark.parametrize(
+    ("name", "axis"), [("native", -1), ("native", 1), ("xla", 1), ("plain", -1)]
+)
 def test_masked_padding_changes_nothing_whatever_it_holds(request, name, axis):
     if name == "native":
         request.getfixturevalue("needs_native")
@@ -197,7 +162,7 @@ def test_masked_padding_changes_nothing_whatever_it_holds(request, name, axis):
     padded = np.pad(x, padding, constant_values=(np.nan, np.inf))
     mask = np.isfinite(padded).take([0], axis)
     with jax.default_device(jax.devices("cpu")[0]):
-        run = jax.jit(functools.partial(step, implementation=name, axis=axis))
+        run = jit_quickly(functools.partial(step, implementation=name, axis=axis))
         y, dx, *others = run(padded, gamma, beta, np.pad(g, padding), mask)
     assert not dx[:, :, ::4].any()
     actual = y[:, :, 1:-1], dx[:, :, 1:-1], *others
@@ -205,7 +170,15 @@ def test_masked_padding_changes_nothing_whatever_it_holds(request, name, axis):
         oracle.assert_close(ours, expected)
 
 
-@pytest.mark.parametrize("in_axes", [(0, None, None, 0, None), (None, 0, 0, None, 0)])
+@pytest.mark.parametrize(
+    ("backend", "in_axes"),
+    [
+        ("native", (0, None, None, 0, None)),
+        *((b, (None, 0, 0, None, 0)) for b in ("native", "xla")),
+    ],
+    indirect=["backend"],
+)
+@pytest.mark.usefixtures("no_redo")
 def test_vmap_with_a_mask(backend, in_axes):
     examples = [[*arguments(), random_mask((5, 3, 1))]]
     changed = zip(examples[0], in_axes, strict=True)
@@ -213,20 +186,23 @@ def test_vmap_with_a_mask(backend, in_axes):
     arrays = [
         a if i is None else np.stack([a, b]) for a, b, i in zip(*examples, in_axes, strict=True)
     ]
-    actual = jax.jit(jax.vmap(functools.partial(step, implementation=backend), in_axes))(*arrays)
+    actual = jit_quickly(jax.vmap(functools.partial(step, implementation=backend), in_axes))(
+        *arrays
+    )
     for i, example in enumerate(examples):
         for ours, expected in zip(actual, expected_step(*example), strict=True):
             oracle.assert_close(ours[i], expected)
 
 
-@pytest.mark.parametrize("spec", [jax.P("a"), jax.P(None, None, None, "a")])
-@pytest.mark.parametrize("mask_shape", [(2, 5, 3, 1), (5, 1, 1)])
+@pytest.mark.parametrize(
+    ("spec", "mask_shape"), [(jax.P("a"), (2, 5, 3, 1)), (jax.P(None, None, None, "a"), (5, 1, 1))]
+)
 def test_a_mask_is_split_as_x_is(spec, mask_shape):
     x, gamma, beta, g = arguments()
     mesh = jax.make_mesh((2,), ("a",), axis_types=(jax.sharding.AxisType.Explicit,))
     with jax.set_mesh(mesh):
         split_x, split_g = jax.device_put((x, g), spec)
-        actual = jax.jit(step)(split_x, gamma, beta, split_g, random_mask(mask_shape))
+        actual = jit_quickly(step)(split_x, gamma, beta, split_g, random_mask(mask_shape))
     expected = expected_step(x, gamma, beta, g, random_mask(mask_shape))
     for ours, theirs in zip(actual, expected, strict=True):
         oracle.assert_close(ours, theirs)

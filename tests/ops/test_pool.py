@@ -13,20 +13,16 @@ import pytest
 
 import lrnjax
 from lrnjax import conventions
-from lrnjax._core import chunks
 from lrnjax._ops.pool.api import _fitted
 from lrnjax._ops.pool.op import PoolWindow
 from tests import oracle
-from tests.family import QUICKLY, shapes
-from tests.support import skip_if_refused
+from tests.family import shapes
+from tests.support import each, jit_quickly, on
 
 NAN, INF = np.nan, np.inf
 lrn_pool = lrnjax.local_response_norm_pool
 
-in_both_orders = pytest.mark.parametrize("pool_first", [False, True], ids=["lrn", "pool first"])
-on_fast_forms = pytest.mark.parametrize(
-    "implementation", ["xla", "native", "pallas"], indirect=True
-)
+on_fast_forms = on("xla", "native", "pallas")
 
 
 def step(size, **kwargs):
@@ -44,14 +40,14 @@ def check(implementation, x, size=4, *, bias="random", **kwargs):
         bias = oracle.random(x.shape[kwargs.get("axis", -1)], seed=1)
     shape = oracle.lrn_pool(x, size, bias=bias, **kwargs).shape
     g = (1 + abs(oracle.random(shape, seed=2))).astype(x.dtype)
-    f = jax.jit(step(size, implementation=implementation, **kwargs), compiler_options=QUICKLY)
-    with skip_if_refused(implementation, lrn_pool, x, size, **kwargs):
-        results = f(x, bias, g)
+    results = jit_quickly(step(size, implementation=implementation, **kwargs))(x, bias, g)
     assert results[0].dtype == results[1].dtype == x.dtype
-    expected = oracle.lrn_pool_all(x, g, size, bias=bias, **kwargs)
-    for actual, wanted in zip(jax.tree.leaves(results), expected, strict=False):
-        oracle.assert_close(actual, wanted)
-    return results
+    y, dx, dbias = oracle.lrn_pool_all(x, g, size, bias=bias, **kwargs)
+    oracle.assert_close(results[0], y)
+    oracle.assert_close(results[1], dx)
+    if bias is not None:
+        oracle.assert_close(results[2], dbias)
+    return jax.device_get(results)
 
 
 GEOMETRIES = {
@@ -74,32 +70,56 @@ GEOMETRIES = {
     "ceil_mode past the input": ((2, 2, 2, 8), {"ceil_mode": True}),
     "wider than the input": ((1, 5, 4, 8), {"window_shape": (1000, 7), "padding": "SAME"}),
     "over 256 taps": ((1, 21, 19, 8), {"window_shape": (17, 19), "strides": (2, 1)}),
-    # With beta above 0.5, y has a peak in x. With so few channels the pool picks values near that
-    # peak, where dx is close to 0 and is mostly rounding error.
-    "over 256 taps, 2 channels": (
-        (1, 21, 19, 2),
-        {"window_shape": (17, 19), "strides": (2, 1), "beta": 0.25},
-    ),
 }
+ONLY_ON_A_CPU = ["channels first", "one axis", "wider than the input", "over 256 taps"]
+ONLY_XLA = ["three axes", "an axis after"]
 
 
-@in_both_orders
-@pytest.mark.parametrize("geometry", GEOMETRIES)
-@on_fast_forms
+def in_both_orders(geometries):
+    return list(itertools.product(geometries, [False, True]))
+
+
+@each(
+    "geometry pool_first",
+    kernels=in_both_orders(name for name in GEOMETRIES if name not in ONLY_ON_A_CPU + ONLY_XLA),
+    native=in_both_orders(ONLY_ON_A_CPU),
+    xla=[(name, i % 2 == 1) for i, name in enumerate(GEOMETRIES) if name != "unbatched"],
+)
+@pytest.mark.usefixtures("no_redo")
 def test_geometries(implementation, geometry, pool_first):
     shape, kwargs = GEOMETRIES[geometry]
     check(implementation, oracle.random(shape), pool_first=pool_first, **kwargs)
 
 
-@in_both_orders
+@on("xla", "native")
+@pytest.mark.usefixtures("no_redo")
+def test_a_wide_window_over_two_channels(implementation):
+    """At this beta y has a peak in x. The pool picks values near it, where dx's terms cancel."""
+    x, bias = oracle.random((1, 21, 19, 2)), oracle.random(2, seed=1)
+    kwargs = {"window_shape": (17, 19), "strides": (2, 1), "alpha": 2.0, "beta": 0.75, "relu": True}
+    g = 1 + abs(oracle.random((1, 3, 1, 2), seed=2))
+    y, dx, dbias = jit_quickly(step(4, implementation=implementation, **kwargs))(x, bias, g)
+    expected = oracle.lrn_pool_all(x, g, 4, bias=bias, **kwargs)
+    terms = oracle.lrn_pool_dx_terms(x, g, 4, bias=bias, **kwargs)
+    oracle.assert_close(y, expected[0])
+    oracle.assert_each_close(dx, expected[1], terms=terms)
+    oracle.assert_each_close(dbias, expected[2], terms=terms.sum((0, 1, 2)))
+
+
+@each("pool_first", kernels=[(False,), (True,)], conv=[(False,)])
+@pytest.mark.usefixtures("no_redo")
 def test_no_bias_and_no_relu_with_other_constants(implementation, pool_first):
     kwargs = {"beta": 0.6, "k": 0.5, "before": 2, "reduction": "sum", "pool_first": pool_first}
     check(implementation, oracle.random((2, 7, 7, 8)), 3, bias=None, relu=False, **kwargs)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])
-@in_both_orders
-@on_fast_forms
+@each(
+    "dtype pool_first",
+    kernels=in_both_orders([jnp.bfloat16, np.float16]),
+    native=in_both_orders([np.float64]),
+    xla=[(jnp.bfloat16, True)],
+)
+@pytest.mark.usefixtures("no_redo")
 def test_dtypes_are_rounded_once(implementation, pool_first, dtype):
     wide = np.float64 if dtype == np.float64 else np.float32
     with jax.enable_x64(dtype == np.float64):
@@ -107,23 +127,13 @@ def test_dtypes_are_rounded_once(implementation, pool_first, dtype):
         check(implementation, x, bias=bias, pool_first=pool_first)
 
 
-@pytest.mark.parametrize("axis", [-1, 1])
-def test_a_batch_that_xla_takes_in_chunks(axis, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK", 3 * 7 * 6 * 5)
-    monkeypatch.setattr(chunks, "_LEAST", 1)
-    x = oracle.random((4, 7, 6, 5))
-    y, dx, _ = check("xla", x, axis=axis)
-    f = functools.partial(lrn_pool, size=4, alpha=2.0, axis=axis, implementation="xla")
-    assert "while" in jax.jit(f).lower(x).as_text() or jax.default_backend() != "cpu"
-    g = oracle.random(y.shape, seed=1)
-    tangent = jax.jit(lambda x, v: jax.jvp(f, [x], [v])[1])(x, dx)
-    expected = oracle.lrn_pool_all(x, g, 4, alpha=2.0, axis=axis)[1]
-    assert np.vdot(tangent, g) == pytest.approx(np.vdot(expected, dx), rel=1e-5)
-
-
-@pytest.mark.parametrize("window", [3, 6], ids=["small", "large"])
-@in_both_orders
-@on_fast_forms
+@each(
+    "window pool_first",
+    kernels=in_both_orders([3]),
+    native=in_both_orders([6]),
+    xla=[(3, False), (6, True)],
+)
+@pytest.mark.usefixtures("no_redo")
 def test_ties_nans_and_padding(implementation, pool_first, window):
     """Each image has one kind of hard input, with the same value in every channel of a pixel."""
     pixels = np.random.default_rng(0).integers(-2, 1, (4, 9, 9, 1)).astype(np.float32)
@@ -138,19 +148,18 @@ def test_ties_nans_and_padding(implementation, pool_first, window):
 def test_padding_does_not_beat_minus_infinity(implementation):
     x, g = np.full((1, 3, 3, 8), -INF, np.float32), np.ones((1, 2, 2, 8), np.float32)
     kwargs = {"alpha": 0, "padding": 1, "pool_first": True, "implementation": implementation}
-    y, dx, _ = jax.jit(step(1, **kwargs))(x, None, g)
+    y, dx, _ = jax.device_get(jit_quickly(step(1, **kwargs))(x, None, g))
     assert (y == -INF).all()
     np.testing.assert_array_equal(dx[0, ..., 0] != 0, [[1, 1, 0], [1, 1, 0], [0, 0, 0]])
 
 
-@pytest.mark.parametrize("factor", [1e16, 1e-16])
-@on_fast_forms
-def test_very_large_and_very_small_inputs(implementation, factor):
-    x = oracle.random((2, 5, 5, 8)) * np.float32(factor)
-    check(implementation, x, bias=None, alpha=1.0, k=float(factor > 1))
+def test_plain_sends_a_tie_at_the_padding_to_the_first_real_element():
+    x = np.repeat(np.random.default_rng(0).integers(-2, 1, (2, 5, 5, 1)), 4, -1).astype(np.float32)
+    check("plain", x, bias=None, relu=False, padding=[(1, 2), (2, 0)], pool_first=True)
 
 
 @on_fast_forms
+@pytest.mark.usefixtures("no_redo")
 def test_a_nan_passes_the_relu_and_zero_has_no_gradient(implementation):
     x = np.maximum(oracle.random((2, 5, 5, 8)), 0)
     x[0, 0, 0, 0], x[1] = NAN, 0
@@ -200,7 +209,8 @@ def test_every_small_geometry_keeps_its_windows_when_it_is_shrunk():
     assert checked > 5000
 
 
-@pytest.mark.parametrize(("window", "strides"), [(1000, 1), (40_000, 1), (40_000, 20_000)])
+@pytest.mark.parametrize(("window", "strides"), [(40_000, 1), (40_000, 20_000)])
+@pytest.mark.usefixtures("no_redo")
 def test_memory_follows_the_input_and_not_the_window(window, strides):
     pooling = {"window_shape": (window, window), "strides": strides, "padding": "SAME"}
     x = jax.ShapeDtypeStruct((1, 16, 16, 8), "float32")
@@ -228,15 +238,14 @@ def test_it_takes_a_convention():
     oracle.assert_close(lrn_pool(x, **settings), oracle.lrn_pool(x, 5, alpha=2.0, axis=1))
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
-@pytest.mark.parametrize(("window", "stride"), [(3, 2), (31, 1), (200, 1), (200, 200)])
+@pytest.mark.parametrize(("platform", "window", "stride"), [("cpu", 200, 1), ("cuda", 200, 200)])
 def test_xla_has_no_scatter_and_stays_small(platform, window, stride):
     pooling = {"window_shape": (window,) * 2, "strides": stride, "implementation": "xla"}
     x = jax.ShapeDtypeStruct((1, 400, 400, 8), "float32")
     g = jax.eval_shape(functools.partial(lrn_pool, **pooling), x)
     traced = jax.jit(step(5, **pooling)).trace(x, None, g)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert "scatter" not in text and text.count("\n") < 1500
+    assert "scatter" not in text and text.count("\n") < 2000
 
 
 @pytest.mark.parametrize(

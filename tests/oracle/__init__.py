@@ -13,7 +13,14 @@ from tests.oracle.inputs import mixed_magnitudes, random
 from tests.oracle.l2 import l2, l2_all, l2_step
 from tests.oracle.lcn import lcn, lcn_step
 from tests.oracle.lrn import lrn, lrn_all, lrn_grad, lrn_scale, lrn_step
-from tests.oracle.pool import has_clear_winner, lrn_pool, lrn_pool_all, lrn_pool_step, max_pool
+from tests.oracle.pool import (
+    has_clear_winner,
+    lrn_pool,
+    lrn_pool_all,
+    lrn_pool_dx_terms,
+    lrn_pool_step,
+    max_pool,
+)
 
 __all__ = [
     "assert_close",
@@ -36,6 +43,7 @@ __all__ = [
     "lrn_grad",
     "lrn_pool",
     "lrn_pool_all",
+    "lrn_pool_dx_terms",
     "lrn_pool_step",
     "lrn_scale",
     "lrn_step",

@@ -48,11 +48,11 @@ def assert_each_close(actual, expected, tolerance=None, *, terms=None):
 def dx_terms(step, x, g, *args, **kwargs):
     """`terms` for the dx of an operator that divides x by a function of its neighbours' sizes.
 
-    `step` is the operator's oracle, such as `lrn_step`. No element of x may be 0.
+    `step` is the operator's oracle, such as `lrn_step`.
     """
     x, g = abs(np.float64(x)), abs(np.float64(g))
     y, gradients = step(x, g, *args, **kwargs)
-    direct = g * y / x
+    direct = np.where(x == 0, gradients["x"], g * y / np.where(x == 0, 1, x))
     through_divisor = gradients["x"] - direct
     return direct + abs(through_divisor)
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tests.oracle.compare import dx_terms
 from tests.oracle.lrn import lrn, lrn_scale, lrn_step
 
 
@@ -114,6 +115,19 @@ def lrn_pool_all(x, g, *args, **kwargs):
     """y, dx and dbias."""
     y, gradients = lrn_pool_step(x, g, *args, **kwargs)
     return y, gradients["x"], gradients["bias"]
+
+
+def lrn_pool_dx_terms(x, g, *args, **kwargs):
+    """The sizes of the terms of each element of dx, which are LRN's, added up."""
+    call = _Call(x, *args, **kwargs)
+    pooled, source = max_pool(call.before_pool, *call.geometry)
+
+    def scatter(v):
+        return np.bincount(source.ravel(), v.ravel(), call.u.size).reshape(call.u.shape)
+
+    if call.pool_first:
+        return scatter(dx_terms(lrn_step, pooled, g, **call.lrn))
+    return dx_terms(lrn_step, call.u, scatter(abs(np.float64(g))), **call.lrn)
 
 
 def has_clear_winner(margin, x, *args, **kwargs):

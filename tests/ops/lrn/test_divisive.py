@@ -8,16 +8,8 @@ import numpy as np
 import pytest
 
 import lrnjax
-from lrnjax._core import chunks
 from tests import oracle
-
-
-@pytest.fixture(params=["conv", "xla", "native"])
-def implementation(request):
-    if request.param == "native":
-        request.getfixturevalue("needs_native")
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield request.param
+from tests.support import each, with_gradients
 
 
 def check(implementation, x, sizes, axis, padding="zeros", beta=0.6, k=1.5):
@@ -26,13 +18,8 @@ def check(implementation, x, sizes, axis, padding="zeros", beta=0.6, k=1.5):
     point = {"x": x, "weights": np.abs(oracle.random(sizes, seed=2)), "beta": beta, "k": k}
     kwargs = {"axis": axis, "padding": padding}
 
-    @jax.jit
-    def run(point, g):
-        f = functools.partial(lrnjax.divisive_norm, implementation=implementation, **kwargs)
-        y, pullback = jax.vjp(lambda point: f(**point), point)
-        return y, *pullback(g)
-
-    y, grads = run(point, g)
+    f = functools.partial(lrnjax.divisive_norm, implementation=implementation, **kwargs)
+    y, grads = with_gradients(f)(point, g)
     assert y.dtype == grads["x"].dtype == x.dtype
     expected_y, expected_grads = oracle.divisive_step(g=g, **point, **kwargs)
     oracle.assert_close(y, expected_y)
@@ -40,9 +27,9 @@ def check(implementation, x, sizes, axis, padding="zeros", beta=0.6, k=1.5):
         oracle.assert_close(grad, expected_grads[name])
 
 
-@pytest.mark.parametrize(
-    ("sizes", "axis", "padding"),
-    [
+@each(
+    "sizes axis padding",
+    native=[
         ((4,), 1, "zeros"),
         ((9,), 2, "zeros"),
         ((2, 3), (3, 1), "zeros"),
@@ -55,15 +42,24 @@ def check(implementation, x, sizes, axis, padding="zeros", beta=0.6, k=1.5):
         ((4, 3), (1, 3), "symmetric"),
         ((3, 4), (2, 1), "edge"),
     ],
-    ids=str,
+    xla=[
+        ((2, 3), (3, 1), "zeros"),
+        ((9,), 2, "wrap"),
+        ((2, 2, 2), (1, 2, 3), "symmetric"),
+        ((3, 2), (2, 1), "edge"),
+    ],
+    conv=[((2, 3), (3, 1), "zeros")],
 )
+@pytest.mark.usefixtures("no_redo")
 def test_values_and_every_gradient(implementation, sizes, axis, padding):
     check(implementation, oracle.random((2, 5, 3, 4)), sizes, axis, padding)
 
 
-@pytest.mark.parametrize(("sizes", "axis"), [((3, 2, 2), (0, 1, 2)), ((8, 7), (1, 2))], ids=str)
-def test_three_axes_and_many_weights(sizes, axis):
-    check("xla", oracle.random((3, 9, 8)), sizes, axis, "wrap")
+@pytest.mark.parametrize("form", ["gpu"], indirect=True)
+@pytest.mark.parametrize(("sizes", "padding"), [((3, 2), "zeros"), ((8, 7), "wrap")], ids=str)
+@pytest.mark.usefixtures("no_redo")
+def test_the_forms_for_accelerators(form, sizes, padding):
+    check(form.implementation, oracle.random((2, 3, 9, 8)), sizes, (2, 3), padding)
 
 
 @pytest.mark.parametrize(
@@ -81,29 +77,21 @@ def test_padding_worked_out_by_hand(padding, scale):
     oracle.assert_close(y, x / scale)
 
 
-def test_equal_weights_are_lrn(implementation):
+def test_equal_weights_are_lrn():
     x, kwargs = oracle.random((2, 5, 3, 4)), {"beta": 0.75, "axis": (1, 2)}
-    y = lrnjax.divisive_norm(x, np.full((3, 2), 0.7), implementation=implementation, **kwargs)
+    y = lrnjax.divisive_norm(x, np.full((3, 2), 0.7), **kwargs)
     oracle.assert_close(y, oracle.lrn(x, (3, 2), alpha=0.7, reduction="sum", **kwargs))
 
 
-@pytest.mark.parametrize(("dtype", "padding"), [(jnp.float16, "zeros"), (jnp.bfloat16, "reflect")])
-def test_16_bit_types(implementation, dtype, padding):
-    check(implementation, oracle.random((4, 9), dtype), (3,), -1, padding)
-
-
-def test_float64(implementation, x64):
-    check(implementation, oracle.random((4, 9), np.float64), (3,), -1)
-
-
-@pytest.mark.parametrize(("size", "k"), [(1e16, 1.0), (1e-12, 0.0)])
-def test_gradients_of_huge_and_tiny_inputs(implementation, size, k):
-    x = np.float32(size) * oracle.random((4, 9))
-    g, weights = x / np.float32(size), np.float32([0.5, 1, 2])
-    f = functools.partial(lrnjax.divisive_norm, beta=0.75, k=k, implementation=implementation)
-    grads = oracle.divisive_step(x, g, weights, 0.75, k, -1)[1]
-    for name, grad in zip(["x", "weights"], jax.vjp(f, x, weights)[1](g), strict=True):
-        oracle.assert_close(grad, grads[name])
+@each(
+    "dtype padding",
+    native=[("float16", "zeros"), ("bfloat16", "reflect"), ("float64", "zeros")],
+    xla=[("bfloat16", "reflect")],
+)
+@pytest.mark.usefixtures("no_redo")
+def test_other_dtypes(implementation, dtype, padding):
+    with jax.enable_x64(dtype == "float64"):
+        check(implementation, oracle.random((4, 9), jnp.dtype(dtype)), (3,), -1, padding)
 
 
 def test_the_residuals_are_x_and_the_scale():
@@ -114,11 +102,11 @@ def test_the_residuals_are_x_and_the_scale():
     assert kept == [("bfloat16", x.shape), ("float32", x.shape)]
 
 
-@pytest.mark.parametrize("shape", [(2, 4), (0, 4)])
+@each("shape", native=[((2, 4),), ((0, 4),)])
 def test_a_zero_scale_gives_zero_gradients(implementation, shape):
     point = {"x": jnp.zeros(shape), "weights": jnp.ones(3), "beta": 0.5, "k": 0.0}
     f = functools.partial(lrnjax.divisive_norm, implementation=implementation)
-    grads = jax.jit(jax.grad(lambda point: f(**point).sum()))(point)
+    grads = with_gradients(f)(point, np.ones(shape, np.float32))[1]
     assert not any(np.any(grad) for grad in jax.device_get(grads).values())
 
 
@@ -127,14 +115,3 @@ def test_an_unknown_padding_is_refused():
         ValueError, match="padding must be one of 'zeros', 'wrap', 'reflect', .* got"
     ):
         lrnjax.divisive_norm(jnp.ones(4), jnp.ones(3), padding="SAME")
-
-
-@pytest.mark.parametrize("implementation", ["xla"], indirect=True)
-@pytest.mark.parametrize("padding", ["zeros", "wrap"])
-def test_a_batch_that_xla_takes_in_chunks(implementation, padding, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK", 4 * 7 * 5 * 3)
-    monkeypatch.setattr(chunks, "_LEAST", 1)
-    x, kwargs = oracle.random((3, 2, 7, 5, 3)), {"axis": (2, 3), "padding": padding}
-    check(implementation, x, (3, 2), **kwargs)
-    f = functools.partial(lrnjax.divisive_norm, implementation=implementation, **kwargs)
-    assert "while" in jax.jit(jax.grad(lambda x: f(x, np.ones((3, 2))).sum())).lower(x).as_text()

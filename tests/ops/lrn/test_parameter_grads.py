@@ -15,6 +15,7 @@ from lrnjax._ops.lrn import native
 from lrnjax._ops.lrn.divisive import make_divisive_op
 from lrnjax._ops.lrn.op import LRN, Window
 from tests import oracle
+from tests.support import jit_quickly
 
 pytestmark = pytest.mark.usefixtures("needs_native")
 lrn = functools.partial(lrnjax.local_response_norm, implementation="native")
@@ -35,7 +36,7 @@ def on_each_instruction_set(monkeypatch, f, *args):
             monkeypatch.setenv("LRNJAX_ISA", name)
             yield f(*args)
 
-    return jax.device_get(jax.jit(lambda *args: list(calls(*args)))(*args))
+    return jax.device_get(jit_quickly(lambda *args: list(calls(*args)))(*args))
 
 
 def inputs(shape):
