@@ -1,6 +1,7 @@
 """What the tests of the CPU kernels do alike."""
 
 import os
+import re
 from unittest import mock
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lrnjax import _cpu
+from lrnjax._cpu import loader
 from tests import oracle
 
 # The kernels are compiled already, so XLA need not optimize the little code around them.
@@ -17,16 +19,27 @@ QUICKLY = {"xla_backend_optimization_level": 0}
 def on_each_isa(function, *calls):
     """Yields each instruction set of this machine, and a list of the results of `calls` on it.
 
-    A call is a tuple of arguments. They all go through one program.
+    A call is a tuple of arguments. All calls and all sets go through one program, so that XLA
+    compiles the code around the kernels once.
     """
-    traced_once = jax.jit(function)
+    traced_once, exports = jax.jit(function), {}
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(loader.TARGET)]
     for isa in _cpu.instruction_sets():
         # The variable is read when a call is lowered, so each set needs a function of its own.
+        export = jax.export.export(
+            jax.jit(lambda *args: traced_once(*args)), platforms=["cpu"], disabled_checks=allowed
+        )
         with mock.patch.dict(os.environ, LRNJAX_ISA=isa):
-            lowered = jax.jit(lambda *args: traced_once(*args)).lower(*calls[0])
-        assert f'isa = "{isa}"' in lowered.as_text()
-        program = lowered.compile(QUICKLY)
-        yield isa, [jax.device_get(program(*args)) for args in calls]
+            exports[isa] = export(*calls[0])
+
+    lowered = jax.jit(lambda *args: {isa: e.call(*args) for isa, e in exports.items()}).lower(
+        *calls[0]
+    )
+    assert set(re.findall(r'isa = "(\w+)"', lowered.as_text())) == set(exports)
+    program = lowered.compile(QUICKLY)
+    results = [jax.device_get(program(*args)) for args in calls]
+    for isa in exports:
+        yield isa, [result[isa] for result in results]
 
 
 def gradients(function, inputs, g, names):

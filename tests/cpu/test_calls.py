@@ -38,10 +38,11 @@ def test_many_calls_at_once_finish():
     f = functools.partial(lrn, axis=1)
     program = jax.jit(lambda x: [f(x, alpha=alpha) for alpha in range(1, 9)])
     copies = [jax.device_put(x, device) for device in jax.devices("cpu")]
-    expected = oracle.lrn(x, axis=1, alpha=8)
+    expected = np.asarray(program(x)[-1])
+    oracle.assert_close(expected, oracle.lrn(x, axis=1, alpha=8))
     with concurrent.futures.ThreadPoolExecutor(16) as pool:
         for y in pool.map(lambda x: np.asarray(program(x)[-1]), copies * 6, timeout=600):
-            oracle.assert_close(y, expected)
+            assert np.array_equal(y, expected)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -68,17 +69,12 @@ def test_windows_is_not_advised_to_install_a_compiler(tmp_path, monkeypatch):
     assert "compiler" not in result and "reinstall" not in result
 
 
-def test_a_jaxlib_without_its_private_module_leads_to_xla(needs_native):
-    code = """if True:
-        import logging, sys, jax, jaxlib
-        logging.basicConfig(stream=sys.stdout)
-        del jaxlib._jax
-        sys.modules["jaxlib._jax"] = None
-        import lrnjax
-        print(lrnjax.local_response_norm([3.0], 1, alpha=1, beta=0.5, k=16))
-    """
-    warning, value = run_python(code, JAX_PLATFORMS="cpu").splitlines()
-    assert "runs xla" in warning and "jaxlib._jax" in warning and value == "[0.6]"
+def test_a_jaxlib_without_its_private_module_is_named(needs_native, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr("jaxlib._jax")
+        patch.setitem(sys.modules, "jaxlib._jax", None)
+        result = loader.load(_cpu.__path__)
+    assert isinstance(result, Missing) and "jaxlib._jax" in result
 
 
 def test_a_jaxlib_that_refuses_the_library_leads_to_xla(needs_native, tmp_path):
@@ -119,14 +115,19 @@ def test_an_entry_from_a_later_lrnjax_is_named(needs_native):
         jax.block_until_ready(_cpu.call("later_forward", [x], x))
 
 
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="Linux's own")
-@pytest.mark.parametrize(("setting", "asked"), [("1", True), ("0", False)])
-def test_large_results_ask_for_huge_pages(needs_native, setting, asked):
-    code = r"""if True:
-        import re, jax.numpy as jnp, lrnjax
-        y = lrnjax.l2_normalize(jnp.ones((2**15, 300)), implementation="native")
-        inside = y.block_until_ready().unsafe_buffer_pointer() + y.nbytes // 2
-        maps = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", open("/proc/self/smaps").read())
-        print(["hg" in flags for a, b, flags in maps if int(a, 16) <= inside < int(b, 16)])
-    """
-    assert run_python(code, LRNJAX_HUGE_PAGES=setting, JAX_PLATFORMS="cpu") == f"[{asked}]\n"
+# Prints whether a large result lies in memory that asked for huge pages.
+HUGE_PAGES = r"""
+import pathlib, re, numpy, lrnjax
+y = lrnjax.l2_normalize(numpy.ones((2**15, 300), "float32"), implementation="native")
+inside = y.block_until_ready().unsafe_buffer_pointer() + y.nbytes // 2
+smaps = pathlib.Path("/proc/self/smaps").read_text()
+maps = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", smaps)
+print(["hg" in flags for a, b, flags in maps if int(a, 16) <= inside < int(b, 16)])
+"""
+
+if Path("/sys/kernel/mm/transparent_hugepage").exists():
+
+    def test_large_results_ask_for_huge_pages_unless_that_is_switched_off(on_cpu, capsys):
+        exec(HUGE_PAGES, {})
+        assert capsys.readouterr().out == "[True]\n"
+        assert run_python(HUGE_PAGES, LRNJAX_HUGE_PAGES="0", JAX_PLATFORMS="cpu") == "[False]\n"
