@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lrnjax._core import checks
+from lrnjax._core import checks, jax_compat
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.numerics import statistic_dtype
+from lrnjax._core.op import Constant
 
 # Below this, every weight but the centre's is exactly 0, even in float64.
-_NARROWEST = 0.02
+NARROWEST = 0.02
 
 MOST_WEIGHTS = 10**7  # a window is built whole, so a mistyped size must not fill the memory
 
@@ -63,16 +64,23 @@ def gaussian_weights(
     dtypes = [statistic_dtype(checks.float_dtype("sigma", s.dtype)) for s in traced]
     dtype = np.result_type(*dtypes or [np.dtype(np.float64)])
 
-    weights = xp.ones((), dtype)
-    for length, width in zip(sizes, sigmas, strict=True):
-        if checks.is_traced(width):
-            width = checks.constant("sigma", width, dtype)
-        elif (width := checks.number("sigma", width)) <= 0:
-            raise ValueError(f"sigma must be greater than 0, got {width!r}")
-        distance = (np.arange(length) - (length - 1) // 2).astype(dtype)
-        bell = xp.exp(-0.5 * (distance / xp.maximum(abs(width), _NARROWEST)) ** 2)
-        weights = xp.outer(weights, bell).reshape(*weights.shape, length)
-    return weights / weights.sum()
+    with jax_compat.keeping_float64(traced):
+        weights = xp.ones((), dtype)
+        for length, width in zip(sizes, sigmas, strict=True):
+            width = xp.maximum(abs(check_sigma(width, dtype)), NARROWEST)
+            distance = (np.arange(length) - (length - 1) // 2).astype(dtype)
+            bell = xp.exp(-0.5 * (distance / width) ** 2)
+            weights = xp.outer(weights, bell).reshape(*weights.shape, length)
+        return weights / weights.sum()
+
+
+def check_sigma(sigma: Any, dtype: np.dtype) -> Constant:
+    """An array if it is traced, and otherwise a float above 0."""
+    if checks.is_traced(sigma := checks.unwrap(sigma)):
+        return checks.constant("sigma", sigma, dtype)
+    if (number := checks.number("sigma", sigma)) <= 0:
+        raise ValueError(f"sigma must be greater than 0, got {number!r}")
+    return min(number, float(jnp.finfo(dtype).max))
 
 
 def entries(value: Any, count: int) -> list[Any]:

@@ -34,7 +34,9 @@ def gdn_step(x, g, gamma, beta, *, inverse=False, axis=-1, alpha=2, epsilon=0.5,
     product = np.multiply if depthwise else np.matmul
     scale = beta + sum(product(energy[source], gamma[tap]) for tap, source in sources.items())
     sign = 1 if inverse else -1
-    y = x * scale ** (sign * epsilon)
+    scale, zero = np.where(scale == 0, 1, scale), scale == 0
+    gain = np.where(zero, 0, scale ** (sign * epsilon))
+    y = x * gain
 
     dscale = g * sign * epsilon * y / scale
     denergy, dgamma = np.zeros_like(energy), np.zeros_like(gamma)
@@ -45,7 +47,7 @@ def gdn_step(x, g, gamma, beta, *, inverse=False, axis=-1, alpha=2, epsilon=0.5,
         else:
             dgamma[tap] = energy[source].T @ dscale
     shares, nonzero = (denergy * energy)[:-1], np.where(x == 0, 1, x)
-    dx = g * scale ** (sign * epsilon) + alpha * shares / nonzero
+    dx = g * gain + alpha * shares / nonzero
     gradients = {
         "x": np.moveaxis(dx.reshape(shape), -1, axis),
         "gamma": dgamma,

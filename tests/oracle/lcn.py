@@ -33,7 +33,7 @@ def _taps(shape, axes, window, padding):
     return lambda: ((window[tap] * (s > 0) / inside, s) for tap, s in sources.items())
 
 
-def lcn_step(
+def lcn_all(
     x,
     g,
     size=7,
@@ -46,7 +46,7 @@ def lcn_step(
     minimum=1e-4,
     padding="ignore",
 ):
-    """y, and the gradients of x, k and minimum."""
+    """y, the gradients of x, k and minimum, the std, and 1 over the divisor."""
     if axis is None:
         axis = (0, 1) if np.ndim(x) == 2 else (-3, -2)
     x, g, axes = np.asarray(x, np.float64), np.asarray(g, np.float64), np.atleast_1d(axis)
@@ -68,6 +68,7 @@ def lcn_step(
     about_mean = variance == "window"
     std = np.sqrt(average(x, lambda v: (v - mean) ** 2) if about_mean else average(centred**2))
     divisor = np.maximum(std + k, minimum)
+    divisor = np.where(divisor == 0, np.inf, divisor)
     y = centred / divisor
 
     ddivisor = -g * y / divisor
@@ -79,7 +80,11 @@ def lcn_step(
     else:
         dcentred, dx = g / divisor + 2 * centred * spread(dvariance), 0
     dx = dx + dcentred - spread(dcentred)
-    return y, {"x": dx, "k": dstd.sum(), "minimum": (ddivisor - dstd).sum()}
+    return y, {"x": dx, "k": dstd.sum(), "minimum": (ddivisor - dstd).sum()}, std, 1 / divisor
+
+
+def lcn_step(*args, **kwargs):
+    return lcn_all(*args, **kwargs)[:2]
 
 
 def lcn(x, *args, **kwargs):

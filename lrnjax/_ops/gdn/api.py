@@ -9,12 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from lrnjax._core import checks, sharding
+from lrnjax._core import checks
 from lrnjax._core.checks import ArrayLike
 from lrnjax._core.dispatch import make_request
 from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.op import Constant
 from lrnjax._core.padding import Padding
+from lrnjax._math.pieces import map_shards
 from lrnjax._ops.gdn import formula
 from lrnjax._ops.gdn.formula import GDN
 
@@ -38,8 +39,8 @@ def generalized_divisive_norm(
     `i` and `j` are channels, and `⋆` is a correlation over the window of `gamma`, if it has one.
     This is GDN (Ballé, Laparra and Simoncelli, 2016), with its papers' names: **`epsilon` is an
     exponent**, and `beta` keeps the divisor from 0. Where the divisor is 0, so are `y` and its
-    derivatives. Sums are at least float32, and those over channels follow
-    `jax.default_matmul_precision`.
+    derivatives. Sums have at least float32's accuracy, unless `jax.default_matmul_precision` is
+    set.
 
     >>> import jax.numpy as jnp, lrnjax
     >>> x = jnp.array([3.0, -4.0])
@@ -76,20 +77,23 @@ def generalized_divisive_norm(
             f"gamma's window of shape {gamma.shape[:-2]} needs {rank} axes "
             f"{'before' if channel == -1 else 'after'} axis={axis}, got x of shape {x.shape}"
         )
+    epsilon = _check_exponent("epsilon", epsilon, statistic_dtype(x.dtype))
     call = GDN(
         gamma,
         beta,
-        alpha=check_exponent("alpha", alpha, statistic_dtype(x.dtype)),
-        epsilon=check_exponent("epsilon", epsilon, statistic_dtype(x.dtype)),
-        inverse=checks.flag("inverse", inverse),
+        alpha=_check_exponent("alpha", alpha, statistic_dtype(x.dtype)),
+        exponent=-epsilon if checks.flag("inverse", inverse) else epsilon,
         axis=channel,
         window_axes=tuple(range(first, first + rank)),
+        depthwise=rank > 0 and gamma.shape[-2] == 1,
         padding=checks.one_of("padding", padding, typing.get_args(Padding)),
+        # By default a GPU or a TPU would multiply with fewer bits than float32 has.
+        precision=None if jax.config.jax_default_matmul_precision else "highest",
     )
     return _apply(call, x, plain=make_request(None).name == "plain")
 
 
-def check_exponent(name: str, value: Any, dtype: np.dtype) -> Constant:
+def _check_exponent(name: str, value: Any, dtype: np.dtype) -> Constant:
     """`alpha` or `epsilon`, which may be traced."""
     exponent = checks.constant(name, value, dtype)
     if checks.is_traced(checks.unwrap(value)):
@@ -122,4 +126,6 @@ def _check_shapes(gamma: tuple[int, ...], beta: tuple[int, ...], channels: int) 
 
 @functools.partial(jax.jit, static_argnames="plain")
 def _apply(call: GDN, x: jax.Array, plain: bool) -> jax.Array:
-    return sharding.run_ordinary(formula.plain if plain else formula.with_rule, call, x)
+    return map_shards(
+        functools.partial(formula.normalize, plain=plain), call, x, (*call.window_axes, call.axis)
+    )

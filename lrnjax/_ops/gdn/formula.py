@@ -1,10 +1,10 @@
 """GDN and its derivative.
 
     scale = beta + mix(|x|**alpha, gamma)
-    y     = x * scale**-epsilon
+    y     = x * scale**-exponent
 
-The cotangent of the scale is about `g * y / scale`. For a large `x` it underflows long before `dx`
-does, so the derivative carries it times a `lift`.
+Each is written twice. The fast form is a matrix product or a convolution, and gives NaN where its
+range may not suffice. The slow form then adds up the scale term by term, in `Wide` numbers.
 """
 
 from __future__ import annotations
@@ -12,22 +12,28 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 
 from lrnjax._core import jax_compat
+from lrnjax._core.mixing import mix_axis
 from lrnjax._core.numerics import along_axis, one_if_zero, widen
 from lrnjax._core.op import Constant, Pytree
-from lrnjax._core.padding import Padding
-from lrnjax._ops.gdn.gain import GeneralGain, make_gain
-from lrnjax._ops.gdn.mix import is_depthwise, mix
-from lrnjax._ops.lrn.formulas import zero_if_infinite
+from lrnjax._core.padding import Padding, fold, pad
+from lrnjax._core.taps import centred_reach, window_sum
+from lrnjax._math.fallback import any_in_batch, has_nan, nan_unless, recomputed, redo_if
+from lrnjax._math.pieces import count_pieces, map_pieces
+from lrnjax._math.wide import Wide
 
-_SAVED = "gdn_saved"  # the name of what the backward pass keeps
+T = TypeVar("T")
+Tangents = dict[str, jax.Array]  # of the arguments that vary, by name
+
+_SHARE_OF_RANGE = 0.7  # of the dtype's exponents, that `gain / scale` may take in the fast form
+_MOST_PIECES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,44 +43,127 @@ class GDN(Pytree):
     gamma: jax.Array
     beta: jax.Array
     alpha: Constant
-    epsilon: Constant
-    inverse: bool
+    exponent: Constant  # epsilon, or -epsilon for the inverse
     axis: int
     window_axes: tuple[int, ...]
+    depthwise: bool
     padding: Padding
+    precision: Any  # "highest", or None for the user's setting
 
     @property
-    def exponent(self) -> Constant:
-        """`y = x * scale**-exponent`."""
-        return -self.epsilon if self.inverse else self.epsilon
-
-    def mix(self, v: jax.Array, gamma: jax.Array) -> jax.Array:
-        return mix(v, gamma, self.axis, self.window_axes, self.padding)
+    def reach(self) -> dict[int, tuple[int, int]]:
+        return {a: centred_reach(self.gamma.shape[i]) for i, a in enumerate(self.window_axes)}
 
 
-def plain(call: GDN, x: jax.Array) -> jax.Array:
-    """For JAX's own autodiff."""
-    return _widened(_normalize, call, x)
+def normalize(call: GDN, x: jax.Array, *, plain: bool) -> jax.Array:
+    """With `plain`, it is the fast form alone, for JAX's own autodiff."""
+    if x.size == 0:
+        return x
+    dtype = widen(x).dtype
+    gamma = call.gamma.astype(dtype)
+    for i, axis in enumerate(call.window_axes):
+        gamma = fold(gamma, i, x.shape[axis], call.padding)
+    channels = x.shape[call.axis]
+    beta = along_axis(jnp.broadcast_to(call.beta.astype(dtype), (channels,)), x, call.axis)
+    if call.depthwise:  # each tap's weights lie along the channel axis, as beta does
+        window = gamma.shape[:-2]
+        gamma = jnp.broadcast_to(gamma, (*window, 1, channels)).reshape(*window, *beta.shape)
+    call = dataclasses.replace(call, gamma=gamma, beta=beta)
+    return _fast(call, x)[0] if plain else _with_rule(call, x)
 
 
-def with_rule(call: GDN, x: jax.Array) -> jax.Array:
-    """Its backward pass keeps two arrays of the input's size: `x`, and the gain or the scale."""
-    policy = jax.checkpoint_policies.save_only_these_names(_SAVED)
-    run = functools.partial(_widened, _normalize_with_rule)
-    return jax.checkpoint(run, prevent_cse=False, policy=policy)(call, x)
+@jax.custom_jvp
+def _with_rule(call: GDN, x: jax.Array) -> jax.Array:
+    return _forward(call, x)[0]
 
 
-def _widened(normalize: Callable[..., jax.Array], call: GDN, x: jax.Array) -> jax.Array:
-    """Converts `x` once, so that a 16-bit `y` and `dx` are each rounded once."""
+def _forward(call: GDN, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`y`, the fast form's sums, and whether the fast form failed."""
+    y, sums = _fast(call, x)
+    failed = has_nan(y, call.axis)
+    return redo_if(_slow, failed, y, call, x), sums, failed
+
+
+@functools.partial(_with_rule.defjvp, symbolic_zeros=True)
+def _jvp(primals: tuple[GDN, jax.Array], tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (call, x), (dcall, dx) = primals, tangents
+    named = {name: getattr(dcall, name) for name in ("gamma", "beta", "alpha", "exponent")}
+    varying = {
+        name: tangent
+        for name, tangent in (named | {"x": dx}).items()
+        if not isinstance(tangent, float) and not jax_compat.is_zero_tangent(tangent)
+    }
+    with jax_compat.keeping_float64(x):
+        y, sums, failed = _forward(call, x)
+        return y, _tangent(call, x, sums, failed, varying)
+
+
+def _tangent(call: GDN, x: jax.Array, sums: jax.Array, failed: jax.Array, d: Tangents) -> jax.Array:
+    def fast(*, on_cpu: bool) -> jax.Array:
+        wide_d = jax.tree.map(widen, d)
+        return _fast_tangent(call, widen(x), sums, wide_d, on_cpu=on_cpu).astype(x.dtype)
+
+    def slow() -> jax.Array:
+        return _slow_tangent_in_pieces(call, widen(x), jax.tree.map(widen, d)).astype(x.dtype)
+
+    def either() -> jax.Array:
+        unsafe = failed | _gamma_may_overflow(call, widen(x), sums) if "gamma" in d else failed
+        return lax.cond(unsafe, recomputed(slow), recomputed(lambda: fast(on_cpu=True)))
+
+    # On an accelerator a branch would move two more arrays, so there the fast form's NaNs stay.
+    return lax.platform_dependent(cpu=either, default=recomputed(lambda: fast(on_cpu=False)))
+
+
+# The fast form
+
+
+def _fast(call: GDN, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`y`, and the sums that the scale adds to beta."""
     wide = widen(x)
-    beta = along_axis(call.beta.astype(wide.dtype).ravel(), x, call.axis)
-    call = dataclasses.replace(call, gamma=call.gamma.astype(wide.dtype), beta=beta)
-    return normalize(call, wide).astype(x.dtype)
+    sums = _mix(call, _floored_energy(call, wide), call.gamma)
+    return (wide * _checked_gain(call, wide, call.beta + sums)).astype(x.dtype), sums
 
 
-def _normalize(call: GDN, x: jax.Array) -> jax.Array:
-    scale = call.beta + call.mix(_energy(x, call.alpha), call.gamma)
-    return make_gain(scale, call.exponent).times(x)
+def _checked_gain(call: GDN, x: jax.Array, scale: jax.Array) -> jax.Array:
+    """It is NaN unless the scale lost nothing, and its powers leave room for a tangent."""
+    gain, info = _gain(scale, call.exponent), jnp.finfo(x.dtype)
+    gamma, exponent = lax.stop_gradient((call.gamma, jnp.asarray(call.exponent, x.dtype)))
+    most = 2.0 ** (_SHARE_OF_RANGE * info.maxexp / (1 + jnp.maximum(abs(exponent), 0.5)))
+    least = jnp.maximum(gamma.max(), 1.0) / most  # gamma enlarges the energies that underflowed
+    least = jnp.where(gamma.max() <= _lift(x), least, info.max)  # and so the cotangents that did
+    moderate = (least <= scale) & (scale <= most) & (abs(x) * gain <= _lift(x) ** 2 * scale)
+    nothing_vanishes = one_if_zero(gamma).min() * _energy_floor(x) >= info.tiny
+    return nan_unless(moderate | ((scale == 0) & nothing_vanishes), gain)
+
+
+def _gamma_may_overflow(call: GDN, x: jax.Array, sums: jax.Array) -> jax.Array:
+    """Whether the lift might make gamma's gradient, `Σ energy * dscale`, infinite."""
+    call, x, sums = lax.stop_gradient((call, x, sums))
+    energy, lift = _energy(abs(x).max(), call.alpha), _lift(x)
+
+    def with_large_energy() -> jax.Array:
+        scale = call.beta + sums
+        dscale = abs(x) * _gain(scale, call.exponent) / one_if_zero(scale)
+        return energy * dscale.max() > lift**2.5
+
+    # The fast form's dscale is at most `lift**2`, so a small energy needs no second look.
+    return any_in_batch(lax.cond(energy > lift**0.5, with_large_energy, lambda: energy < 0))
+
+
+def _floored_energy(call: GDN, x: jax.Array) -> jax.Array:
+    """Where beta is 0, the floor tells a scale that has underflowed from one that is truly 0."""
+    floor = (call.beta == 0).any().astype(x.dtype) * _energy_floor(x)
+    return _energy(x, call.alpha) + jnp.where(x == 0, 0.0, floor)
+
+
+def _energy_floor(x: jax.Array) -> float:
+    """Too small to change a scale that is in range."""
+    return 2.0 ** -int(0.8 * jnp.finfo(x.dtype).maxexp)
+
+
+def _lift(x: jax.Array) -> float:
+    """The scale's cotangent carries this factor, or it would underflow long before `dx` does."""
+    return 2.0 ** (jnp.finfo(x.dtype).maxexp // 4)
 
 
 def _energy(x: jax.Array, alpha: Constant) -> jax.Array:
@@ -87,76 +176,197 @@ def _energy(x: jax.Array, alpha: Constant) -> jax.Array:
     return jnp.where(x == 0, 0.0, abs(one_if_zero(x)) ** alpha)
 
 
-def _energy_slope(x: jax.Array, energy: jax.Array, alpha: Constant) -> jax.Array:
+def _energy_slope(x: jax.Array, alpha: Constant) -> jax.Array:
     match alpha:
         case float(2.0):
             return 2 * x
         case float(1.0):
-            return jnp.where(x > 0, 1.0, jnp.where(x < 0, -1.0, x))
-    return alpha * (energy / one_if_zero(x))
+            return jnp.sign(x)
+    return alpha * (_energy(x, alpha) / one_if_zero(x))
 
 
-def _lift(call: GDN, x: jax.Array) -> jax.Array:
-    """About the most that the scale's cotangent grows by on its way to `dx`.
-
-    With that factor it underflows only if `dx` does. It is the same for all the elements that
-    `mix` may add up, so that it cancels.
-    """
-    gamma, alpha, x = lax.stop_gradient((call.gamma, call.alpha, x))
-    growth = jnp.max(gamma, initial=1.0).reshape([1] * x.ndim)
-    if not isinstance(call.alpha, float) or call.alpha > 1:  # or a large x has no steep slope
-        mixed = call.window_axes if is_depthwise(gamma) else (*call.window_axes, call.axis)
-        largest = jnp.max(abs(x), mixed, keepdims=True, initial=1.0)
-        growth *= largest ** (alpha - 1)
-    most = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2)
-    return jnp.where(growth > 1, jnp.minimum(growth, most), 1.0)  # 1 for a NaN too
-
-
-_normalize_with_rule = jax.custom_jvp(_normalize)
+def _gain(scale: jax.Array, exponent: Constant) -> jax.Array:
+    """`scale**-exponent`, and 0 where the scale is 0."""
+    s = one_if_zero(scale)
+    match exponent:
+        case float(0.5):
+            gain = lax.rsqrt(s)
+        case float(-0.5):
+            gain = lax.sqrt(s)
+        case float(1.0):
+            gain = 1 / s
+        case float(-1.0):
+            gain = s
+        case _:
+            gain = s**-exponent
+    return jnp.where(scale == 0, 0 * scale, gain)  # a plain 0 would hide a NaN from autodiff
 
 
-@functools.partial(_normalize_with_rule.defjvp, symbolic_zeros=True)
-def _normalize_jvp(primals: tuple[GDN, jax.Array], tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (call, x), (dcall, dx) = primals, tangents
-    energy = _energy(x, call.alpha)
-    gain = make_gain(call.beta + call.mix(energy, call.gamma), call.exponent)
-    y = gain.times(x)
-
-    gain, lift = jax.tree.map(lambda v: checkpoint_name(v, _SAVED), (gain, _lift(call, x)))
-    drop = 1 / lift
-    slope = _energy_slope(x, zero_if_infinite(energy), call.alpha)
-    dropped_energy = x * drop * slope / call.alpha  # from x, so that the energy need not be kept
-
-    dy, denergy, dscale = [], [], []  # the terms of each, and the last two times `drop`
-    if _varies(dx):
-        dy.append(gain.times(dx))
-        denergy.append(slope * (drop * dx))
-    if _varies(dcall.alpha):
-        denergy.append(dropped_energy * _log(abs(x)) * dcall.alpha)
+def _fast_tangent(
+    call: GDN, x: jax.Array, sums: jax.Array, d: Tangents, *, on_cpu: bool
+) -> jax.Array:
+    scale, energy, lift = call.beta + sums, _floored_energy(call, x), _lift(x)
+    gain, divisor = _gain(scale, call.exponent), jnp.maximum(scale, lift**-2)
+    y = x * gain
+    if not on_cpu:  # a CPU gets here only if all is in range
+        # `abs` and `maximum` change no scale. With them a GPU computes each gain again, in the
+        # kernel that needs it, and does not store one to share it.
+        y = x * _checked_gain(call, x, abs(scale))
+        gain = _gain(jnp.maximum(scale, 0.0), call.exponent)
+    dy, denergy, dscale = [], [], []  # the terms of each, and the last two over `lift`
+    if "x" in d:
+        dy.append(gain * d["x"])
+        denergy.append(_energy_slope(x, call.alpha) * (d["x"] / lift))
+    if "alpha" in d:
+        denergy.append(energy * jnp.log(abs(one_if_zero(x))) * (d["alpha"] / lift))
     if denergy:
-        dscale.append(call.mix(_total(denergy), call.gamma))
-    if _varies(dcall.gamma):
-        dscale.append(call.mix(dropped_energy, dcall.gamma))
+        dscale.append(_mix(call, _total(denergy), call.gamma))
+    if "gamma" in d and call.depthwise:  # unrolled, its gradient would store an array for each tap
+        dscale.append(_sum_of_terms(call, jnp.multiply, d["gamma"] / lift, energy))
+    elif "gamma" in d:
+        dscale.append(_mix(call, energy, d["gamma"] / lift))
+    if "beta" in d:
+        dscale.append(d["beta"] / lift)
     if dscale:
-        # XLA on a CPU would compute this one's cotangent again for each transposed copy of it.
-        stored = jax_compat.stored(_total(dscale), call.axis)
-        dy.append(gain.times(x * gain.over_scale(-call.exponent * lift)) * stored)
-    if _varies(dcall.beta):  # nothing enlarges its gradient later, so it needs no lift
-        dy.append(gain.over_scale(x * gain.times(-call.exponent * dcall.beta)))
-    if _varies(dcall.epsilon):
-        assert isinstance(gain, GeneralGain)
-        dy.append(-gain.times(x) * _log(gain.scale) * dcall.exponent)
-    return y, _total(dy)
+        total = jnp.broadcast_to(_total(dscale), x.shape)
+        if on_cpu:  # XLA would compute its cotangent again for each transposed copy of it
+            total = jax_compat.stored(total, call.axis)
+        dy.append(y * (-call.exponent * lift / divisor) * total)
+    if "exponent" in d:
+        dy.append(-y * jnp.log(divisor) * d["exponent"])
+    return _total(dy)
 
 
-def _varies(tangent: Any) -> bool:
-    """A static exponent stands in the tangent's pytree as it does in the call's."""
-    return not isinstance(tangent, float) and not jax_compat.is_zero_tangent(tangent)
+def _mix(call: GDN, v: jax.Array, gamma: jax.Array) -> jax.Array:
+    """`Σ_j gamma[..., j, i] ⋆ v[j]`."""
+    if not call.window_axes:
+        return mix_axis(v, gamma, call.axis, call.precision)
+    if call.depthwise:
+        return window_sum(gamma, call.window_axes, pad(v, call.reach, call.padding))
+    return _convolution(call, v, gamma)
 
 
-def _log(v: jax.Array) -> jax.Array:
-    """For a factor that multiplies 0 wherever `v` is 0 or has overflowed."""
-    return zero_if_infinite(jnp.log(one_if_zero(v)))
+def _convolution(call: GDN, v: jax.Array, gamma: jax.Array) -> jax.Array:
+    """All axes but the window's and the channels become one batch."""
+    rank, zeros = len(call.window_axes), list(call.reach.values())
+    if call.padding != "zeros":  # the convolution adds zeros itself, without a padded copy
+        v, zeros = pad(v, call.reach, call.padding), [(0, 0)] * rank
+    inner = [*call.window_axes, call.axis]
+    last = range(-len(inner), 0)
+    v = jnp.moveaxis(v, inner, last)
+    batch, image = v.shape[: last[0]], v.shape[last[0] :]
+    channels_last = (0, rank + 1, *range(1, rank + 1))
+    layouts = lax.ConvDimensionNumbers(channels_last, (rank + 1, rank, *range(rank)), channels_last)
+    y = lax.conv_general_dilated(
+        v.reshape(-1, *image),
+        gamma,
+        [1] * rank,
+        zeros,
+        dimension_numbers=layouts,
+        precision=call.precision,
+    )
+    return jnp.moveaxis(y.reshape(*batch, *y.shape[1:]), last, inner)
+
+
+# The slow form
+
+
+def _slow(call: GDN, x: jax.Array) -> jax.Array:
+    wide = widen(x)
+    return _slow_scale(call, wide).inverse_power(call.exponent).times(wide).astype(x.dtype)
+
+
+def _slow_energy(x: jax.Array, alpha: Constant) -> Wide:
+    return Wide.of(abs(x)).inverse_power(-alpha)
+
+
+def _slow_scale(call: GDN, x: jax.Array) -> Wide:
+    def add_term(parts: tuple[jax.Array, ...], gamma: jax.Array, x: jax.Array) -> Any:
+        total = Wide(*parts) + Wide.of(gamma) * _slow_energy(x, call.alpha)
+        return total.mantissa, total.exponent
+
+    beta = Wide.of(jnp.zeros_like(x) + call.beta)
+    return Wide(*_fold_terms(call, add_term, (beta.mantissa, beta.exponent), call.gamma, x))
+
+
+def _slow_tangent(call: GDN, x: jax.Array, d: Tangents) -> jax.Array:
+    """Each partial derivative stays wide until it meets its tangent."""
+    scale = _slow_scale(call, x)
+    gain = scale.inverse_power(call.exponent)
+    y = Wide.of(x) * gain
+    y_over_scale = y * scale.inverse_power(1.0)
+
+    def through_term(gammas: Any, xs: Any) -> jax.Array:
+        """One term's part of `y / scale * dscale`."""
+        (gamma, dgamma), (x, dx) = gammas, xs
+        by_gamma = y_over_scale * _slow_energy(x, call.alpha)
+        share = by_gamma * Wide.of(gamma)
+        parts = []
+        if dx is not None:
+            parts.append((share * Wide.of(x).inverse_power(1.0)).times(call.alpha * dx))
+        if dgamma is not None:
+            parts.append(by_gamma.times(dgamma))
+        if "alpha" in d:
+            parts.append(share.times(jnp.log(abs(one_if_zero(x))) * d["alpha"]))
+        return _total(parts)
+
+    dy = []
+    if "x" in d:
+        dy.append(gain.times(d["x"]))
+    if d.keys() & {"x", "gamma", "alpha"}:
+        gammas, xs = (call.gamma, d.get("gamma")), (x, d.get("x"))
+        dy.append(-call.exponent * _sum_of_terms(call, through_term, gammas, xs))
+    if "beta" in d:
+        dy.append(y_over_scale.times(-call.exponent * d["beta"]))
+    if "exponent" in d:
+        dy.append(y.times(-scale.log() * d["exponent"]))
+    return _total(dy)
+
+
+def _slow_tangent_in_pieces(call: GDN, x: jax.Array, d: Tangents) -> jax.Array:
+    """XLA reserves memory for both branches, and all of x at once would take four times more."""
+    mixed = call.window_axes if call.depthwise else (*call.window_axes, call.axis)
+    counts = {a: count_pieces(x, a, _MOST_PIECES) for a in range(-x.ndim, 0) if a not in mixed}
+    axis = max(counts, key=counts.__getitem__, default=-1)
+
+    def one_piece(values: Tangents, tangents: Tangents) -> jax.Array:
+        own = dataclasses.replace(call, **{n: v for n, v in values.items() if n != "x"})
+        return _slow_tangent(own, values["x"], d | tangents)
+
+    values = {"x": x} | ({"gamma": call.gamma, "beta": call.beta} if axis == call.axis else {})
+    tangents = {name: d[name] for name in values if name in d}
+    return map_pieces(recomputed(one_piece), counts.get(axis, 1), axis, values, tangents)
+
+
+def _sum_of_terms(call: GDN, term: Callable[..., jax.Array], gammas: Any, xs: Any) -> jax.Array:
+    zeros = jnp.zeros_like(jax.tree.leaves(xs)[0])
+    return _fold_terms(call, lambda total, *v: total + term(*v), zeros, gammas, xs)
+
+
+def _fold_terms(call: GDN, add: Callable[..., T], start: T, gammas: Any, xs: Any) -> T:
+    """A loop of `total = add(total, gamma[tap, j], x[j] shifted by the tap)`, over taps and `j`.
+
+    `gammas` and `xs` are pytrees of arrays like gamma and like x.
+    """
+    x = jax.tree.leaves(xs)[0]
+    padded = jax.tree.map(lambda v: pad(v, call.reach, call.padding), xs)
+    rank = len(call.window_axes) + (not call.depthwise)  # of gamma's axes that count the terms
+    indices = np.indices(call.gamma.shape[:rank], np.int32).reshape(rank, -1).T
+    row_shape = [-1 if a == call.axis else 1 for a in range(-x.ndim, 0)]
+    rows = jax.tree.map(lambda gamma: gamma.reshape(len(indices), *row_shape), gammas)
+
+    @recomputed
+    def step(total: T, term: tuple[jax.Array, Any]) -> tuple[T, None]:
+        index, row = term
+
+        def source(v: jax.Array) -> jax.Array:
+            for i, axis in enumerate(call.window_axes):
+                v = lax.dynamic_slice_in_dim(v, index[i], x.shape[axis], axis)
+            return v if call.depthwise else lax.dynamic_slice_in_dim(v, index[-1], 1, call.axis)
+
+        return add(total, row, jax.tree.map(source, padded)), None
+
+    return lax.scan(step, start, (indices, rows))[0]
 
 
 def _total(terms: list[jax.Array]) -> jax.Array:

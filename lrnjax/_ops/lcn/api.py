@@ -9,14 +9,15 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from lrnjax._core import autodiff, checks
+from lrnjax._core import checks, jax_compat
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.dispatch import make_request
 from lrnjax._core.numerics import statistic_dtype
 from lrnjax._core.padding import Padding
-from lrnjax._gaussian import MOST_WEIGHTS, entries, gaussian_weights
-from lrnjax._ops.lcn.op import LCN, Variance
-from lrnjax._ops.lcn.window import Window
+from lrnjax._gaussian import MOST_WEIGHTS, check_sigma, entries
+from lrnjax._math.pieces import map_shards
+from lrnjax._ops.lcn import formula
+from lrnjax._ops.lcn.formula import LCN, Variance
 
 _MOST_COLOURS = 4  # a longer last axis of a rank 3 input may as well be a width
 
@@ -61,20 +62,23 @@ def local_contrast_norm(
     x = checks.array("x", x)
     wide = statistic_dtype(x.dtype)
     axes = _image_axes(x.shape) if axis is None else checks.axes("axis", axis, x.ndim)
-    window = Window(
-        weights=_weights(size, sigma, len(axes), wide),
+    call = LCN(
+        sizes=_sizes(size, len(axes)),
+        sigma=None if sigma is None else _sigmas(sigma, len(axes), wide),
         axes=axes,
         channel_axes=_channel_axes(channel_axis, axes, x.shape),
         padding=checks.one_of("padding", padding, ("ignore", *typing.get_args(Padding))),
-        plain=make_request(None).name == "plain",
-    )
-    op = LCN(
-        window,
         variance=checks.one_of("variance", variance, typing.get_args(Variance)),
         k=checks.constant("k", k, wide, minimum=0),
         minimum=checks.constant("minimum", minimum, wide, minimum=0),
+        plain=make_request(None).name == "plain",
     )
-    return autodiff.apply(op, x, implementation=None)
+    return _apply(call, x)
+
+
+@jax.jit
+def _apply(call: LCN, x: jax.Array) -> jax.Array:
+    return map_shards(formula.normalize, call, x, call.axes + call.channel_axes)
 
 
 def _image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -91,18 +95,19 @@ def _image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (-3, -2)
 
 
-def _weights(size: Any, sigma: Any, count: int, dtype: np.dtype) -> list[Any]:
-    """A vector for each axis."""
-    sizes = [checks.integer("size", n, minimum=1) for n in _for_each_axis("size", size, count)]
+def _sizes(size: Any, count: int) -> tuple[int, ...]:
+    sizes = tuple(checks.integer("size", n, minimum=1) for n in _for_each_axis("size", size, count))
     if max(sizes) > MOST_WEIGHTS:
         raise ValueError(f"size must be at most {MOST_WEIGHTS:,}, got {size}")
-    if sigma is None:
-        vectors: list[Any] = [np.full(n, 1 / n) for n in sizes]
-    else:
-        vectors = list(map(gaussian_weights, sizes, _for_each_axis("sigma", sigma, count)))
-    vectors = [v.astype(dtype) for v in vectors]
+    return sizes
+
+
+def _sigmas(sigma: Any, count: int, dtype: np.dtype) -> list[jax.Array]:
+    """As arrays, so that a new value compiles nothing."""
+    sigmas = [check_sigma(s, dtype) for s in _for_each_axis("sigma", sigma, count)]
     # An explicit transfer, which `jax.transfer_guard("disallow")` permits.
-    return [v if checks.is_traced(v) else jax.device_put(v) for v in vectors]
+    with jax_compat.keeping_float64(np.zeros((), dtype)):
+        return [jax.device_put(dtype.type(s)) if isinstance(s, float) else s for s in sigmas]
 
 
 def _for_each_axis(name: str, value: Any, count: int) -> list[Any]:

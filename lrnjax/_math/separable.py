@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
@@ -12,7 +13,6 @@ from jax import lax
 
 from lrnjax._core import jax_compat
 from lrnjax._core.numerics import along_axis
-from lrnjax._core.op import Pytree
 from lrnjax._core.padding import Padding, fold, pad
 from lrnjax._core.taps import centred_reach, window_sum
 
@@ -21,7 +21,7 @@ Term = Callable[..., jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Window(Pytree):
+class SeparableWindow:
     """Forward, an array is `padded`, and then takes a `mean` along each axis.
 
     Backward, a cotangent is `spread_out`, takes a `mirrored_sum` along each, and is `gathered`.
@@ -29,7 +29,6 @@ class Window(Pytree):
 
     weights: list[jax.Array]  # a vector for each of `axes`
     axes: tuple[int, ...]  # negative
-    channel_axes: tuple[int, ...]  # none or one, which the window covers whole
     padding: Padding | Literal["ignore"]
     plain: bool  # use no barrier
 
@@ -41,7 +40,7 @@ class Window(Pytree):
     def mode(self) -> Padding:
         return "zeros" if self.padding == "ignore" else self.padding
 
-    def folded(self, shape: tuple[int, ...]) -> Window:
+    def folded(self, shape: tuple[int, ...]) -> SeparableWindow:
         """The same window, with no more taps than an array of this shape needs."""
 
         def shorten(weights: jax.Array, axis: int) -> jax.Array:
@@ -65,6 +64,10 @@ class Window(Pytree):
         before, after = self.reach[axis][:: -1 if mirrored else 1]
         return lax.slice_in_dim(v, before, v.shape[axis] - after, axis=axis)
 
+    def crop_before(self, v: jax.Array, axis: int) -> jax.Array:
+        """Undoes `padded` along the axes that come before this one."""
+        return functools.reduce(self.crop, self.axes[: self.axes.index(axis)], v)
+
     def mean(self, axis: int, *padded: jax.Array, term: Term = lambda v: v) -> jax.Array:
         """That of `term` over the taps along `axis`, as in `window_sum`."""
         weights = self.weights[self.axes.index(axis)]
@@ -73,6 +76,18 @@ class Window(Pytree):
         inside = self._inside(self.crop(padded[0], axis), axis)
         total = window_sum(weights, [axis], inside, *padded, term=lambda i, *v: i * term(*v))
         return self.stored(total * self._border_factor(inside, axis))
+
+    def blurred(self, v: jax.Array) -> jax.Array:
+        """The mean of `v` over the whole window."""
+        v = self.padded(v)
+        for axis in self.axes:
+            v = self.mean(axis, v)
+        return v
+
+    def border_factors(self, v: jax.Array) -> list[jax.Array]:
+        """A vector along each axis. Their product scales the weights at each element of `v`."""
+        axes = self.axes if self.padding == "ignore" else ()
+        return [self._border_factor(self._inside(v, axis), axis) for axis in axes]
 
     def extended(self, v: jax.Array) -> jax.Array:
         """The elements that get a gradient: `v`, and any padding that is a copy of it."""
@@ -84,10 +99,7 @@ class Window(Pytree):
 
     def spread_out(self, g: jax.Array) -> jax.Array:
         """A cotangent, padded so that each `extended` element finds every window that holds it."""
-        if self.padding == "ignore":
-            for axis in self.axes:
-                g *= self._border_factor(self._inside(g, axis), axis)
-        g = self.stored(g)
+        g = self.stored(functools.reduce(jnp.multiply, self.border_factors(g), g))
         return self.mirror_padded(g if self.mode == "zeros" else pad(g, self.reach))
 
     def mirrored_sum(self, axis: int, *padded: jax.Array, term: Term = lambda v: v) -> jax.Array:
