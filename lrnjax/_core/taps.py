@@ -21,6 +21,13 @@ def centred_reach(size: int) -> tuple[int, int]:
     return (size - 1) // 2, size // 2
 
 
+def slice_from(v: jax.Array, start: jax.Array, size: int, axis: int) -> jax.Array:
+    """A slice with a traced start."""
+    if v.dtype == jnp.float64:  # JAX cannot transpose `dynamic_slice` after `enable_x64` has ended
+        return jnp.take(v, start + jnp.arange(size, dtype=start.dtype), axis, mode="clip")
+    return lax.dynamic_slice_in_dim(v, start, size, axis)
+
+
 def window_sum(
     weights: jax.Array,
     axes: Sequence[int],
@@ -51,7 +58,7 @@ def window_sum(
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # so that no step's slices are saved
     def one_group(start: jax.Array) -> jax.Array:
-        arrays = [lax.dynamic_slice_in_dim(v, start, length + group - 1, axis) for v in padded]
+        arrays = [slice_from(v, start, length + group - 1, axis) for v in padded]
         return unrolled(lax.dynamic_slice_in_dim(weights, start, group), arrays)
 
     groups = (size - 1) // group  # the last one, which may be short, starts the sum

@@ -24,7 +24,7 @@ from lrnjax._core.mixing import mix_axis
 from lrnjax._core.numerics import along_axis, one_if_zero, widen
 from lrnjax._core.op import Constant, Pytree
 from lrnjax._core.padding import Padding, fold, pad
-from lrnjax._core.taps import centred_reach, window_sum
+from lrnjax._core.taps import centred_reach, slice_from, window_sum
 from lrnjax._math.fallback import any_in_batch, has_nan, nan_unless, recomputed, redo_if
 from lrnjax._math.pieces import count_pieces, map_pieces
 from lrnjax._math.wide import Wide
@@ -329,7 +329,7 @@ def _slow_tangent_in_pieces(call: GDN, x: jax.Array, d: Tangents) -> jax.Array:
     counts = {a: count_pieces(x, a, _MOST_PIECES) for a in range(-x.ndim, 0) if a not in mixed}
     axis = max(counts, key=counts.__getitem__, default=-1)
 
-    def one_piece(values: Tangents, tangents: Tangents) -> jax.Array:
+    def one_piece(values: dict[str, Any], tangents: Tangents) -> jax.Array:
         own = dataclasses.replace(call, **{n: v for n, v in values.items() if n != "x"})
         return _slow_tangent(own, values["x"], d | tangents)
 
@@ -361,8 +361,8 @@ def _fold_terms(call: GDN, add: Callable[..., T], start: T, gammas: Any, xs: Any
 
         def source(v: jax.Array) -> jax.Array:
             for i, axis in enumerate(call.window_axes):
-                v = lax.dynamic_slice_in_dim(v, index[i], x.shape[axis], axis)
-            return v if call.depthwise else lax.dynamic_slice_in_dim(v, index[-1], 1, call.axis)
+                v = slice_from(v, index[i], x.shape[axis], axis)
+            return v if call.depthwise else slice_from(v, index[-1], 1, call.axis)
 
         return add(total, row, jax.tree.map(source, padded)), None
 

@@ -413,7 +413,7 @@ def _in_every_unit(call: LCN, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return (y, jnp.where(unsettled & too_small, index + 1, unit)), None
 
     start = jnp.zeros_like(x), jnp.zeros_like(_anchor(call, x), np.int8)
-    return lax.scan(try_unit, start, np.arange(last + 1, dtype=np.int8))[0]
+    return lax.scan(try_unit, start, jnp.arange(last + 1, dtype=np.int8))[0]
 
 
 def _tangent_in_every_unit(call: LCN, x: jax.Array, unit: jax.Array, d: Tangents) -> jax.Array:
