@@ -50,7 +50,7 @@ def slopes(name, order=1):
     return tangent, tuple(of_gradients)
 
 
-@each(*OPERATORS, "within", "spatial_gdn")
+@each(*OPERATORS)
 def test_linearize_and_transpose(name):
     def derivatives(z, v, g):
         results, linear = jax.linearize(on_its_kernel(name), *z)

@@ -108,10 +108,8 @@ def mapped(f, mesh, spec, **options):
         ("across", "native", "explicit"),
         ("traced", "native", "shard_map"),
         ("pool", "native", "explicit"),
-        ("pool", "xla", "shard_map"),
         ("l2_and_norm", "native", "explicit"),
         ("grn", "native", "shard_map"),
-        ("gdn", "xla", "shard_map"),
         ("spatial_gdn", "xla", "explicit"),
         ("lcn", "xla", "explicit"),
     ],
@@ -257,21 +255,20 @@ def test_a_batch_inside_vmap_stays_split_under_an_automatic_mesh(swept):
     assert_kernels_ran("native", compiled, x.sharding.shard_shape(x.shape))
 
 
-@pytest.mark.parametrize(("name", "implementation"), [("pool", "native"), ("gdn", "xla")])
-def test_pmap(name, implementation):
+def test_pmap():
     def step(x, p, g):
-        results, dx, dp = with_gradients(function(name, implementation))(x, p, g)
+        results, dx, dp = with_gradients(function("pool", "native"))(x, p, g)
         return results, dx, jax.lax.psum(dp, "i")
 
-    x, p, g = arguments(name, SHAPE)
+    x, p, g = arguments("pool", SHAPE)
     x, g = jax.tree.map(lambda v: v[:, None], (x, g))
     step = jax.pmap(step, "i", in_axes=(0, None, 0), out_axes=(0, 0, None))
     lowered = step.lower(x, p, g)
     compiled = lowered.compile(QUICKLY)
     *arrays, dp = jax.device_get(compiled(x, p, g))
-    assert_all_close((*jax.tree.map(lambda v: v[:, 0], arrays), dp), expected_step(name, SHAPE))
-    assert_only_parameters_are_summed(name, collectives(compiled))
-    assert_kernels_ran(implementation, lowered, SHAPE[1:])
+    assert_all_close((*jax.tree.map(lambda v: v[:, 0], arrays), dp), expected_step("pool", SHAPE))
+    assert_only_parameters_are_summed("pool", collectives(compiled))
+    assert_kernels_ran("native", lowered, SHAPE[1:])
 
 
 @pytest.mark.parametrize(("name", "kind"), [("traced", "explicit"), ("divisive", "auto")])

@@ -46,7 +46,7 @@ def test_a_batch_on_any_axis_with_shared_parameters(name):
     )
 
 
-@each("across", "pool")
+@each("within", "pool")
 def test_only_the_cotangent_is_mapped(name):
     x, p, g = arguments(name, SMALL)
     gs = multiples(g, 3)
