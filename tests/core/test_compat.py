@@ -23,13 +23,14 @@ def make_mesh(*kinds):
 
 def files_that_match(pattern):
     root = pathlib.Path(lrnjax.__file__).parent
-    return [p.name for p in root.rglob("*.py") if re.search(pattern, p.read_text("utf-8"))]
+    return [p for p in root.rglob("*.py") if re.search(pattern, p.read_text("utf-8"))]
 
 
 def test_nothing_is_private_and_the_half_public_is_in_one_file():
     assert files_that_match(r"\b_src\b") == []
-    assert files_that_match(r"jax\.(interpreters|extend(?!\.mlir))") == ["jax_compat.py"]
-    assert files_that_match(r"jax\.extend\.mlir") == ["kernel.py"]  # for inline Mosaic GPU code
+    (half_public,) = files_that_match(r"jax\.(interpreters|extend(?!\.mlir))")
+    (inline_mosaic,) = files_that_match(r"jax\.extend\.mlir")
+    assert half_public.name == "jax_compat.py" and inline_mosaic.parent.name == "_gpu"
 
 
 @pytest.fixture
