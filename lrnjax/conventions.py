@@ -94,7 +94,6 @@ def bigdl_within_channel(
     axis: Sequence[int] | None = None,
 ) -> _WithinChannel:
     """BigDL's `SpatialWithinChannelLRN`."""
-    axis = _spatial_axes(axis)
     return _translate("mean", "refused", axis, dims=2, size=size, alpha=alpha, beta=beta, k=1.0)
 
 
@@ -118,9 +117,9 @@ def caffe(
     within = region == "WITHIN_CHANNEL"
     if within and engine != "CUDNN":
         k = 1.0
-    axes, dims = (_spatial_axes(axis), 2) if within else (_channel_axis(axis), 1)
+    dims = 2 if within else 1
     return _translate(
-        "mean", "refused", axes, dims, local_size=local_size, alpha=alpha, beta=beta, k=k
+        "mean", "refused", axis, dims, local_size=local_size, alpha=alpha, beta=beta, k=k
     )
 
 
@@ -149,7 +148,6 @@ def chainer(
     axis: int | None = None,
 ) -> _AcrossChannels:
     """Chainer's `local_response_normalization`. Its CPU and GPU disagree on an even `n`."""
-    axis = _channel_axis(axis)
     return _translate("sum", "refused", axis, n=n, alpha=alpha, beta=beta, k=k)
 
 
@@ -172,8 +170,9 @@ def cuda_convnet(
             "docs/recipes.md shows how to get them by a reshape"
         )
     k = _either(1.0, min_div=min_div, minDiv=minDiv)
-    axis = _channel_axis(axis, "CHWN")
-    return _translate("mean", "before", axis, 1, size=size, scale=scale, pow=pow, **k)
+    return _translate(
+        "mean", "before", axis, own_layout="CHWN", size=size, scale=scale, pow=pow, **k
+    )
 
 
 def cuda_convnet_within_channel(
@@ -189,7 +188,6 @@ def cuda_convnet_within_channel(
 ) -> _WithinChannel:
     """cuda-convnet's `rnorm` layer."""
     k = _either(1.0, min_div=min_div, minDiv=minDiv)
-    axis = _spatial_axes(axis)
     return _translate("mean", "before", axis, 2, size=size, scale=scale, pow=pow, **k)
 
 
@@ -212,7 +210,6 @@ def cudnn(
         **_either(0.75, beta=beta, lrnBeta=lrnBeta),
         **_either(2.0, k=k, lrnK=lrnK),
     }
-    axis = _channel_axis(axis)
     return _translate("mean", "after", axis, 1, **constants)
 
 
@@ -236,8 +233,9 @@ def matconvnet(
         if np.size(param) != 4:
             raise ValueError(f"param must be [n kappa alpha beta], got {param!r}")
         n, kappa, alpha, beta = np.ravel(param)  # a .mat file holds it as a 1 x 4 matrix
-    axis = _channel_axis(axis, "HWCN")
-    return _translate("sum", "after", axis, n=n, alpha=alpha, beta=beta, kappa=kappa)
+    return _translate(
+        "sum", "after", axis, own_layout="HWCN", n=n, alpha=alpha, beta=beta, kappa=kappa
+    )
 
 
 def matlab(
@@ -250,9 +248,15 @@ def matlab(
     axis: int | None = None,
 ) -> _AcrossChannels:
     """MATLAB's `crossChannelNormalizationLayer`, on H x W x C x N arrays."""
-    axis = _channel_axis(axis, "HWCN")
     return _translate(
-        "mean", "after", axis, windowChannelSize=windowChannelSize, Alpha=Alpha, Beta=Beta, K=K
+        "mean",
+        "after",
+        axis,
+        own_layout="HWCN",
+        windowChannelSize=windowChannelSize,
+        Alpha=Alpha,
+        Beta=Beta,
+        K=K,
     )
 
 
@@ -266,7 +270,6 @@ def mxnet(
     axis: int | None = None,
 ) -> _AcrossChannels:
     """MXNet's `LRN`."""
-    axis = _channel_axis(axis)
     return _translate("mean", "refused", axis, nsize=nsize, alpha=alpha, beta=beta, knorm=knorm)
 
 
@@ -280,7 +283,6 @@ def onnx(
     axis: int | None = None,
 ) -> _AcrossChannels:
     """ONNX's `LRN` operator."""
-    axis = _channel_axis(axis)
     return _translate("mean", "after", axis, size=size, alpha=alpha, beta=beta, bias=bias)
 
 
@@ -364,7 +366,6 @@ def torch(
     size: float, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, axis: int | None = None
 ) -> _AcrossChannels:
     """`torch.nn.functional.local_response_norm` and `torch.nn.LocalResponseNorm`."""
-    axis = _channel_axis(axis)
     return _translate("mean", "before", axis, size=size, alpha=alpha, beta=beta, k=k)
 
 
@@ -374,8 +375,10 @@ def torch(
 def _translate(
     reduction: Literal["mean", "sum"],
     even: Literal["before", "after", "refused"],
-    axis: int | Sequence[int],
+    axis: int | Sequence[int] | None,
     dims: int = 1,
+    *,
+    own_layout: str = "NCHW",
     **constants: float,
 ) -> Settings[Any]:
     """Checks and translates one framework's arguments.
@@ -384,12 +387,20 @@ def _translate(
         reduction: "mean" if the framework divides alpha by the number of window elements.
         even: The side on which an even window has its extra element.
         axis: The window's axes, of which there must be `dims`.
+        own_layout: The framework's, for the message that asks for `axis`.
         **constants: size, alpha, beta and k, in that order, under the framework's names.
     """
     size, alpha, beta, k = constants.items()
     n = _whole_number(*size, minimum=1)
     if even == "refused" and n % 2 == 0:
         raise ValueError(f"{size[0]} must be odd in this framework, got {n}")
+    if axis is None:  # the framework's own would be wrong in a Flax model, with no error
+        in_flax, own = (-1, own_layout.index("C")) if dims == 1 else ((1, 2), (2, 3))
+        raise TypeError(
+            f"axis must say where the {'channels' if dims == 1 else 'height and width'} are in "
+            f"your arrays: axis={in_flax} for NHWC, as in Flax, or axis={own} for {own_layout}, "
+            "got None"
+        )
     axes = _distinct_axes("axis", axis)
     if len(axes) != dims:
         expected = "one axis" if dims == 1 else f"{dims} axes"
@@ -444,25 +455,6 @@ def _enum_name(name: str, value: Any, names: Sequence[str]) -> str:
         expected = ", ".join(f"{text!r} ({i})" for i, text in enumerate(names))
         raise ValueError(f"{name} must be one of {expected}, got {value}")
     return names[number]
-
-
-def _channel_axis(axis: Any, own_layout: str = "NCHW") -> Any:
-    """There is no default: the framework's own would run along the height in a Flax model."""
-    if axis is None:
-        raise TypeError(
-            "axis must say where the channels are in your arrays: axis=-1 for NHWC, as in Flax, "
-            f"or axis={own_layout.index('C')} for {own_layout}, got None"
-        )
-    return axis
-
-
-def _spatial_axes(axis: Any) -> Any:
-    if axis is None:
-        raise TypeError(
-            "axis must say where the height and the width are in your arrays: axis=(1, 2) for "
-            "NHWC, as in Flax, or axis=(2, 3) for NCHW, got None"
-        )
-    return axis
 
 
 def _axis_in_layout(name: str, layout: Any, layouts: Sequence[str], axis: int | None) -> int:

@@ -48,8 +48,8 @@ def l2(layer: Any, x: ArrayLike, variables: Variables) -> Any:
     if not layer.use_scale and dtype == x.dtype:
         return l2_normalize(x, **arguments)
 
-    wide = x.astype(_compute_dtype(x, dtype))
-    y, norm = l2_normalize(wide, **arguments | {"return_norm": True})
+    arguments["return_norm"] = True
+    y, norm = l2_normalize(x.astype(_compute_dtype(x, dtype)), **arguments)
     if layer.epsilon * float(jnp.finfo(x.dtype).max) < 1:
         y = _without_gradient_at_zero(y, norm)  # there it is 1 / epsilon, which would overflow
     if layer.use_scale:
