@@ -65,6 +65,10 @@ def cells(text):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
+def one_layer(pool, x, take):
+    return nets.fused_norm_pool(pool, x, take(3), True).reshape(len(x), -1)
+
+
 def test_the_gpu_route_runs_end_to_end_and_a_peer_costs_only_its_own_cells(
     run, tmp_path, monkeypatch
 ):
@@ -75,7 +79,8 @@ def test_the_gpu_route_runs_end_to_end_and_a_peer_costs_only_its_own_cells(
     monkeypatch.setitem(contenders.OURS, "pallas", {"implementation": "plain"})
     monkeypatch.setattr(on_gpu, "FIRST_LAYER", on_gpu.FIRST_LAYER[:1])
     monkeypatch.setattr(on_gpu, "MORE_LAYERS", [TINY.with_kwargs(cache_scale=False)])
-    monkeypatch.setattr(on_gpu, "NETS", [("CIFAR-size net", 2)])
+    monkeypatch.setitem(nets.NETS, "One layer", nets.Net("pool", 3, one_layer))
+    monkeypatch.setattr(on_gpu, "NETS", [("One layer", 2)])
     status, text, results = run("--as-gpu", "--tiny")
 
     assert status == 0 and (tmp_path / "gpu.png").read_bytes().startswith(b"\x89PNG")
