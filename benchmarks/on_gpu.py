@@ -41,8 +41,9 @@ def arrays_moved(case: Case, passes: str) -> float:
     y = g.size / math.prod(case.shape)
     if passes == FORWARD:
         return 1 + y
-    kept = contenders.kept_bytes(case, "lrnjax") / case.bytes  # x, and what the first pass writes
-    return (1 + y + kept - 1) + (kept + y + 1)
+    residuals = contenders.kept_bytes(case, "lrnjax") / case.bytes - 1  # x is kept too
+    x_again = 0 if case.kwargs.get("pool_first") else 1  # the pooled maxima serve in its place
+    return (1 + y + residuals) + (x_again + residuals + y + 1)
 
 
 def _shares(bench: Bench, chosen: Iterable[Case]) -> Table:

@@ -37,7 +37,8 @@ def mean_and_range(values: Sequence[float]) -> str:
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
-    return tabulate(rows[1:], rows[0], "github", disable_numparse=True)
+    header, *body = ([*row, *[""] * (len(rows[0]) - len(row))] for row in rows)
+    return tabulate(body, header, "github", disable_numparse=True)
 
 
 def bars(results: Sequence[Result]) -> dict[str, dict[bool, float]]:

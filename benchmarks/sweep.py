@@ -229,16 +229,16 @@ def _slowdown(bench: Bench, call: Case, passes: str, **rounds: int) -> tuple[flo
 def table(calls: int, seed: int) -> Callable[[Bench], Table]:
     def sweep(bench: Bench) -> Table:
         """The sweep, and its calls that were slow in two timings"""
-        yield ["Call", "Traced", "Passes", "Fastest other form", "Times as fast as it"]
+        yield ["Call", "Traced", "Passes", "Fastest other form", "Times as long, in each timing"]
         drawn = [case(index, seed) for index in range(calls)]
         first = [_slowdown(bench, *call, rounds=3, slow_rounds=1)[0] for call in drawn]
         if gains := [1 / ratio for ratio in first if not math.isnan(ratio)]:
-            yield [f"All {len(gains)} calls", "", "", "", mean_and_range(gains)]
+            yield [f"Over {len(gains)} calls, `None` is {mean_and_range(gains)} times as fast"]
         for (call, passes), ratio in zip(drawn, first, strict=True):
             if ratio > _SLOW:
                 again, fastest = _slowdown(bench, call, passes, rounds=9, slow_rounds=3)
                 if again > _SLOW:
-                    both = f"{number(1 / ratio)}, {number(1 / again)}"
+                    both = f"{number(ratio)}, {number(again)}"
                     label = f"{call.name} in {call.dtype}"
                     yield [label, ", ".join(call.parameters), passes, fastest, both]
 

@@ -24,7 +24,7 @@ from benchmarks import (
     timing,
 )
 from benchmarks.cases import BOTH, FORWARD
-from benchmarks.layers import Layer
+from benchmarks.layers import Layer, PoolLayer
 from benchmarks.measure import Bench, Result
 from benchmarks.timing import Call
 
@@ -153,7 +153,7 @@ def test_the_manual_has_the_commands_tables_row_for_row(monkeypatch):
 
 
 def test_the_mesh_contenders_run_on_two_devices():
-    case = cases.lrn_pool(on_cpu.POOL_LAYERS[0], 2, True).but(shape=(2, 5, 5, 96), devices=2)
+    case = cases.lrn_pool(PoolLayer(Layer("Tiny", 8, 5, 5)), 2, True).but(devices=2)
     found = Bench(lambda call: len(call.start()[0].devices()), io.StringIO()).compare(
         case, ["lrnjax", "shard_map"], FORWARD, rounds=1
     )
@@ -168,6 +168,13 @@ def test_a_share_is_of_the_bytes_that_lrnjax_moves_at_the_copys_rate(monkeypatch
     _, *rows = on_gpu.layers(MadeUp(lambda case, name: seconds.get(name, [])))
     assert [row[2] for row in rows] == ["7.0", "2.0", "9.0", "2.0", "5.0"]  # the scale is float32
     assert rows[0][5:] == ["88%", "70%", "35%", "", "", ""]
+
+
+@pytest.mark.parametrize(("pool_first", "whole", "pooled"), [(False, 3, 2.5), (True, 2, 4.5)])
+def test_the_pools_bytes_count_its_residuals(pool_first, whole, pooled):
+    """x and dx are whole. y, g, the winners at one byte each, and the maxima are a quarter of x."""
+    case = cases.lrn_pool(PoolLayer(Layer("Map", 8, 64, 64), pool_first, window=2), 4, True)
+    assert on_gpu.arrays_moved(case, BOTH) == pytest.approx(whole + pooled / 4, abs=1e-3)
 
 
 def test_a_nets_gain_is_the_median_of_its_rounds_and_an_operators_is_over_the_best_form():
@@ -196,9 +203,9 @@ def test_the_sweep_times_slow_calls_again_and_lists_those_that_repeat():
     bench = MadeUp(
         lambda case, name: [ours[case.operator].pop(0) if name == "lrnjax" else len(name) / 3]
     )
-    _, everything, slow = sweep.table(3, seed=0)(bench)
-    assert not any(ours.values()) and everything[-1] == "0.50 (0.25 to 1.00)"
-    assert slow[0].startswith("`local_response_norm(") and slow[-2:] == ["xla", "0.50, 0.25"]
+    _, everything, slow = cells(report.markdown(list(sweep.table(3, seed=0)(bench))))
+    assert not any(ours.values()) and "`None` is 0.50 (0.25 to 1.00) times" in everything[0]
+    assert slow[0].startswith("`local_response_norm(") and slow[-2:] == ["xla", "2.0, 4.0"]
 
 
 def test_no_call_always_follows_the_same_one_and_slow_calls_get_fewer_rounds():

@@ -37,10 +37,10 @@ def test_peers_pass_the_check_of_their_values(case, forward_only, both):
 
 
 @pytest.mark.usefixtures("torch")
-def test_pytorch_has_the_gpus_other_cases():
-    pool = cases.lrn_pool(PoolLayer(TINY), 3, True)
-    for case in (cases.over_channels("l2", TINY, 3, True), pool.but(dtype="bfloat16")):
-        assert checked(case, ["PyTorch"], BOTH) == {"PyTorch": None}
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_pytorch_has_l2_as_the_gpus_tables_need(dtype):
+    case = cases.over_channels("l2", TINY, 3, True).but(dtype=dtype)
+    assert checked(case, ["PyTorch"], BOTH) == {"PyTorch": None}
 
 
 @pytest.mark.usefixtures("torch")
