@@ -21,11 +21,18 @@ def pad(v: jax.Array, reach: Mapping[int, tuple[int, int]], mode: Padding = "zer
     if mode == "edge":  # `jnp.pad` slices every axis, which makes a split batch exchange images
         for axis, (before, after) in reach.items():
             first, last = (lax.index_in_dim(v, i, axis % v.ndim) for i in (0, v.shape[axis] - 1))
-            parts = [jnp.repeat(first, before, axis), v, jnp.repeat(last, after, axis)]
-            v = jnp.concatenate(parts, axis)
+            parts = [*_copies(first, before, axis), v, *_copies(last, after, axis)]
+            v = lax.concatenate(parts, axis % v.ndim)
         return v
     widths = [reach.get(axis, (0, 0)) for axis in range(-v.ndim, 0)]
     return jnp.pad(v, widths, "constant" if mode == "zeros" else mode)
+
+
+def _copies(edge: jax.Array, count: int, axis: int) -> list[jax.Array]:
+    """As `jnp.repeat`, which jax2onnx exports wrongly here."""
+    shape = list(edge.shape)
+    shape[axis] = count
+    return [jnp.broadcast_to(edge, shape)] if count else []
 
 
 def fold(weights: jax.Array, axis: int, length: int, mode: Padding) -> jax.Array:

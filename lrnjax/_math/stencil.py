@@ -8,6 +8,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +62,7 @@ class Stencil:
 
     def read(self, extended: jax.Array, tap: Sequence[int | jax.Array]) -> jax.Array:
         """What one tap reads from an extended array, for every position of the window."""
-        start: list[int | jax.Array] = [0] * extended.ndim
+        start: list[Any] = [0] * extended.ndim
         shape = list(extended.shape)
         for window, offset in zip(self.windows, tap, strict=True):
             start[window.axis] = offset

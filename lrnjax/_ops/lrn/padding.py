@@ -1,4 +1,4 @@
-"""Padding other than zeros, for a kernel: extend the array, use zero padding, and crop."""
+"""Padding other than zeros, for code that lacks it: extend the array, pad with zeros, and crop."""
 
 from __future__ import annotations
 

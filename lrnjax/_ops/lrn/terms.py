@@ -1,0 +1,39 @@
+"""The elementwise terms of LRN's formulas, which are 0 where the scale is 0."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from lrnjax._core.numerics import one_if_zero
+from lrnjax._core.op import Constant, Gradients
+from lrnjax._math.wide import inverse_power
+from lrnjax._ops.lrn.op import LRN
+
+
+def times_power(v: jax.Array, scale: jax.Array, beta: Constant) -> jax.Array:
+    """`v * scale**-beta`, and 0 where the scale is 0."""
+
+    def power(beta: Constant) -> jax.Array:
+        return jnp.where(scale == 0, 0.0, inverse_power(one_if_zero(scale), beta))
+
+    if isinstance(beta, float) and abs(beta) <= 1:
+        return v * power(beta)
+    half = power(beta / 2)  # the whole power can underflow when the product does not
+    return v * half * half
+
+
+def ratio_of(x: jax.Array, scale: jax.Array) -> jax.Array:
+    # With `scale == 0` here, a GPU would store that mask to share it with `times_power`.
+    return x / jnp.where(scale != 0, scale, 1.0)
+
+
+def constant_grads(
+    op: LRN, y: jax.Array, scale: jax.Array, g: jax.Array, energy: jax.Array, wrt: frozenset[str]
+) -> Gradients:
+    slopes = {
+        "a": -op.beta * y * ratio_of(energy, scale),
+        "beta": -y * jnp.log(one_if_zero(scale)),
+        "k": -op.beta * ratio_of(y, scale),
+    }
+    return {name: jnp.sum(g * slope) for name, slope in slopes.items() if name in wrt}
