@@ -1,1 +1,1 @@
-"""What the Mosaic GPU kernels share."""
+"""What the GPU kernels share. They are written for one thread, whose values are JAX scalars."""

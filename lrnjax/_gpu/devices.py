@@ -1,81 +1,76 @@
-"""Which GPUs and arrays the kernels can run on. Importing this does not import Pallas."""
+"""Which GPUs and arrays the kernels can run on, whatever the operator."""
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from lrnjax._core.op import Target
+from lrnjax._gpu import mosaic
 
-_OLDEST_JAX = (0, 11, 2)
-_HOPPER = 9
-_MIN_ELEMENTS = 2**14
+_OLDEST_JAX = (0, 12)
+_OLDEST_GPU, _HOPPER = (8, 0), (9, 0)
+_NAMES_FROM_HOPPER_ON = r"\b(G?[HB]\d+0|RTX 50[5-9]0|Blackwell)\b"  # for an abstract device
+_FEWEST_ELEMENTS = 2**14  # with fewer, launches are all the time, and XLA can fuse its own away
+_MOST_ELEMENTS = 2**31 - 2**16  # indices have 32 bits, and spare threads count past the end
 
-# The last drawback of a kernel that has yet to earn its place as the default.
-NOT_TIMED = "it has not been timed on a GPU"
-
-# The most shared memory that a thread block may have, by major compute capability. Older GPUs lack
-# bulk copies, and compiling for one that Mosaic GPU does not support can abort the process.
-_SHARED_BYTES = {_HOPPER: 227 * 1024, 10: 227 * 1024, 11: 227 * 1024, 12: 99 * 1024}
-
-# A device that is absent, as when compiling ahead of time, gives only its name.
-_NAMES = {
-    _HOPPER: r"\b(H100|H200|GH200|H800|H20)",
-    10: r"\bG?B[123]00\b",
-    12: r"\b(RTX 50[5-9]0|RTX PRO .*Blackwell|GB10\b)",
-}
+STATIC_CONSTANTS = "it needs Python or NumPy numbers for alpha, beta and k, not JAX arrays"
+EXTREME_CONSTANTS = "with such extreme values of alpha, beta and k it would compute in float64"
 
 
 def refusal(x: jax.ShapeDtypeStruct, target: Target) -> str | None:
-    """Why no kernel can run on `x`, whatever the operator."""
+    """Why no kernel can run on `x`."""
     if target.platform != "cuda":
         return f"it needs an NVIDIA GPU, and this call is for {target.platform}"
     if jax.__version_info__ < _OLDEST_JAX:
-        return f"it needs jax 0.11.2 or newer, and this is {jax.__version__}"
-    if _architecture(target) not in _SHARED_BYTES:
-        return f"it needs a Hopper or Blackwell GPU, and this is {target.device_kind}"
+        return f"it needs jax 0.12 or newer, and this is {jax.__version__}"
+    if reason := _architecture_refusal(target):
+        return reason
     if x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
         return f"it needs float32, bfloat16 or float16, and x is {x.dtype}"
     if not all(isinstance(n, int) for n in x.shape):
         return f"it needs a static shape, and x has {x.shape}"
+    return size_refusal(x.size, x)
+
+
+def _architecture_refusal(target: Target) -> str | None:
+    kind, capability = target.device_kind, target.compute_capability
+    if capability is None:
+        if kind is None or re.search(_NAMES_FROM_HOPPER_ON, kind):
+            return None
+        return f"the compute capability of {kind} is not known here"
+    if capability < _OLDEST_GPU:
+        return f"it needs compute capability 8.0, and {kind} has {capability[0]}.{capability[1]}"
+    # Mosaic GPU would start the kernel with an instruction of Hopper's, and LLVM would then abort.
+    if capability < _HOPPER and kind != mosaic.known_device_kind():
+        return f"Mosaic GPU can compile for {kind} only where that is the default device"
     return None
 
 
-def shared_memory_refusal(buffer_bytes: int, target: Target) -> str | None:
-    """Why a thread block's buffers do not fit. Compiling for an absent device does not check."""
-    available = _SHARED_BYTES[_architecture(target)]
-    needed = buffer_bytes + 8 * 1024  # Mosaic GPU aligns each buffer to 1 KB, and adds its own
-    if needed <= available:
-        return None
-    return (
-        f"it needs {-(-needed // 1024)} KB of shared memory, "
-        f"and {target.device_kind or 'an H100'} has {available // 1024} KB"
-    )
-
-
-def drawback(x: jax.ShapeDtypeStruct, target: Target, *, channels: int, padded: int) -> str | None:
-    """Why no kernel should be the default for `x`, whatever the operator.
-
-    `padded` is the number that the kernel would pad its `channels` to. That copies every operand
-    and result, which costs more than the kernel saves.
-    """
-    if target.device_kind is None:
-        return "the GPU's architecture is not known here"
-    if _architecture(target) != _HOPPER:
-        return f"it is the default only on Hopper GPUs, and this is {target.device_kind}"
-    if x.size < _MIN_ELEMENTS:
-        return f"x has fewer than {_MIN_ELEMENTS} elements"
-    if padded != channels:
-        return f"it would pad {channels} channels to {padded}, in a copy"
+def size_refusal(indices: int, x: jax.ShapeDtypeStruct) -> str | None:
+    """Why a kernel cannot count so many elements or threads."""
+    if indices > _MOST_ELEMENTS:
+        return f"it indexes in 32 bits, and x has {x.size} elements"
     return None
 
 
-def _architecture(target: Target) -> int:
-    """The major compute capability, or 0 for a name that is not known."""
-    if target.compute_capability is not None:
-        return target.compute_capability[0]
-    if target.device_kind is None:
-        return _HOPPER  # as Mosaic GPU assumes
-    return next((n for n, name in _NAMES.items() if re.search(name, target.device_kind)), 0)
+def drawback(x: jax.ShapeDtypeStruct) -> str | None:
+    """Why no kernel should be the default for `x`."""
+    if x.size < _FEWEST_ELEMENTS:
+        return f"x has fewer than {_FEWEST_ELEMENTS} elements"
+    return None
+
+
+def probe_input(x: jax.ShapeDtypeStruct, channels_last: bool) -> jax.ShapeDtypeStruct:
+    """For a kernel's first check: several thread blocks, the last of which has spare threads."""
+    return jax.ShapeDtypeStruct((301, 96) if channels_last else (3, 96, 169), x.dtype)
+
+
+def view(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, int, int]:
+    """`shape` as `(outer, channels, inner)`, where the channels are the adjacent `axes`."""
+    first, end = axes[0] % len(shape), axes[-1] % len(shape) + 1
+    return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])

@@ -1,36 +1,64 @@
-"""The back end for NVIDIA GPUs: which calls `pallas_kernel` takes, and with which tile."""
+"""L2 normalization on NVIDIA GPUs: one kernel for both layouts, forward and backward.
+
+A few threads share each pixel, and hold all of its channels in their registers. They combine their
+sums by shuffles within a warp, and through shared memory across warps. The pixel is first scaled by
+the power of two that brings its largest value near 1, so that no square leaves float32's range.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from lrnjax._core.op import Gradients, Residuals, Target
-from lrnjax._gpu import devices
-from lrnjax._gpu.tiles import LANES, round_up, view
+from lrnjax._gpu import devices, mosaic, threads
+from lrnjax._gpu.mosaic import BLOCK
+from lrnjax._gpu.threads import WARP, WIDEST_ACCESS
 from lrnjax._ops.l2.op import L2
 
-_PREFERRED_VALUES = 32  # of each operand, in one thread's registers
-_MAX_VALUES = 64
-_MAX_CHANNELS = _MAX_VALUES * LANES
+_USUAL_VALUES, _MOST_VALUES = 32, 64  # of each operand, in one thread's registers
+_MOST_CHANNELS = _MOST_VALUES * BLOCK
+_SECTOR = 32  # the fewest bytes that a GPU reads from its memory
+_REDUCTIONS = 3  # the largest value, the sum of squares, and the sum of g * y
+
+Reduce = Callable[[Callable[..., jax.Array], Iterable[jax.Array]], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class L2Tile:
-    """A thread block holds every channel of `pixels` pixels, and `threads` threads share each.
+class _Sharing:
+    """`sharers` threads take turns at a pixel's channels, and each loads `vector` at a time."""
 
-    A thread reads `vector` adjacent elements at a time.
-    """
-
-    pixels: int
-    threads: int
+    channels: int
+    inner: int
     vector: int
+    sharers: int
+
+    @property
+    def spacing(self) -> int:
+        """Between a pixel's threads. Adjacent threads take whatever is adjacent in memory."""
+        return 1 if self.inner == 1 else BLOCK // self.sharers
+
+    @property
+    def starts(self) -> range:
+        """The channel at which each turn starts."""
+        return range(0, self.channels, self.sharers * self.vector)
+
+    @property
+    def adjacent(self) -> int:
+        """The elements that adjacent threads load together."""
+        if self.inner > 1:
+            return min(self.spacing, self.inner)
+        return self.sharers * self.vector if len(self.starts) > 1 else WARP
 
 
 def refusal(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
@@ -40,31 +68,29 @@ def refusal(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
         return "it needs a norm over at least one axis"
     if op.axes[-1] - op.axes[0] >= len(op.axes):
         return f"it needs adjacent axes, and these are {tuple(a % x.ndim for a in op.axes)}"
-    outer, channels, inner = view(x.shape, op.axes)
-    if channels > _MAX_CHANNELS:
-        return f"it needs a norm over at most {_MAX_CHANNELS} elements, and this has {channels}"
-    if outer * round_up(channels, candidates(op, x)[0].threads) * inner >= 2**31:
-        return f"it indexes in 32 bits, and x has {x.size} elements"
-    return None
+    outer, channels, inner = devices.view(x.shape, op.axes)
+    if channels > _MOST_CHANNELS:
+        return f"it needs a norm over at most {_MOST_CHANNELS} elements, and this has {channels}"
+    return devices.size_refusal(outer * inner * _sharing(op, x).sharers, x)
 
 
 def drawback(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
-    _, channels, _ = view(x.shape, op.axes)
-    padded = round_up(channels, candidates(op, x)[0].threads)
-    return devices.drawback(x, target, channels=channels, padded=padded) or devices.NOT_TIMED
+    sharing = _sharing(op, x)
+    if (adjacent := sharing.adjacent * x.dtype.itemsize) < _SECTOR:
+        return f"its threads would load only {adjacent} adjacent bytes"
+    if sharing.channels * x.dtype.itemsize < _SECTOR:
+        return f"a norm over {sharing.channels} elements is too little work for a thread"
+    return devices.drawback(x)
 
 
-def forward(
-    op: L2,
-    x: jax.Array,
-    *,
-    save: bool,
-    target: Target,
-    tile: L2Tile | None = None,
-    interpret: Any = None,
-) -> tuple[jax.Array, Residuals]:
-    y, *norm = _call(op, [x], save, tile, interpret)
-    return y, tuple(v.reshape(op.result_types(x)[1].shape) for v in norm)
+def probe(op: L2, x: jax.ShapeDtypeStruct) -> tuple[L2, jax.ShapeDtypeStruct]:
+    last = devices.view(x.shape, op.axes)[2] == 1
+    return L2((-1 if last else -2,), 1e-3, 1e3), devices.probe_input(x, last)
+
+
+def forward(op: L2, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
+    y, *norm = _launch("l2_forward", op, [x], op.result_types(x)[: 1 + save])
+    return y, tuple(norm)
 
 
 def backward(
@@ -75,57 +101,117 @@ def backward(
     *,
     wrt: frozenset[str],
     target: Target,
-    tile: L2Tile | None = None,
-    interpret: Any = None,
 ) -> tuple[Gradients, jax.Array]:
     """Computes the norm again from `x`, which it has to read anyway."""
-    return {}, _call(op, [x, g], False, tile, interpret)[0]
+    return {}, _launch("l2_backward", op, [x, g], op.result_types(x)[:1])[0]
 
 
-def candidates(op: L2, x: Any) -> list[L2Tile]:
-    """The tiles that suit a call. The first is the one to use."""
-    outer, channels, inner = view(x.shape, op.axes)
-    pixels, itemsize = outer if inner == 1 else inner, x.dtype.itemsize
-    powers = [2**n for n in range(10)]
+def _sharing(op: L2, x: Any) -> _Sharing:
+    _, channels, inner = devices.view(x.shape, op.axes)
+    vector = math.gcd(channels, WIDEST_ACCESS // x.dtype.itemsize) if inner == 1 else 1
 
-    def values(tile: L2Tile) -> int:
-        return round_up(channels, tile.threads) * tile.pixels // LANES
-
-    def is_valid(tile: L2Tile) -> bool:
-        side_by_side = LANES // tile.threads
-        if inner == 1:
-            aligned = round_up(channels, tile.threads) % (tile.threads * tile.vector) == 0
-        else:  # Mosaic GPU sums vectors of at most 4 across warps
-            aligned = inner % tile.vector == 0 and tile.vector <= 4
-            side_by_side *= tile.vector
-        return aligned and side_by_side <= tile.pixels <= pixels and values(tile) <= _MAX_VALUES
-
-    def cost(tile: L2Tile) -> tuple[int, ...]:
-        contiguous = tile.vector * (tile.threads if inner == 1 else LANES // tile.threads)
+    def cost(sharing: _Sharing) -> tuple[int, ...]:
+        values = len(sharing.starts) * vector
         return (
-            round_up(channels, tile.threads),  # padding takes a copy
-            -min(contiguous * itemsize, 64),  # the bytes that adjacent threads read together
-            max(values(tile), _PREFERRED_VALUES),
-            -tile.vector,
-            -values(tile),
-            tile.threads,
+            max(values, _MOST_VALUES),
+            -min(sharing.adjacent * x.dtype.itemsize, 2 * _SECTOR),
+            max(values, _USUAL_VALUES),
         )
 
-    vectors = [n for n in powers if n * itemsize <= 16]
-    tiles = itertools.starmap(L2Tile, itertools.product(powers, powers[:8], vectors))
-    best, *others = sorted(filter(is_valid, tiles), key=cost)
-    return [best, *(tile for tile in others[:7] if cost(tile)[0] == cost(best)[0])]
+    return min((_Sharing(channels, inner, vector, 2**n) for n in range(8)), key=cost)
 
 
-def _call(
-    op: L2, operands: Sequence[jax.Array], save: bool, tile: L2Tile | None, interpret: Any
-) -> Sequence[jax.Array]:
-    from lrnjax._ops.l2 import pallas_kernel
-
+def _launch(
+    name: str, op: L2, operands: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]
+) -> list[jax.Array]:
     x = operands[0]
-    tile = tile or candidates(op, x)[0]
-    shape = view(x.shape, op.axes)
-    padding = [(0, 0, 0), (0, -shape[1] % tile.threads, 0), (0, 0, 0)]
-    operands = [lax.pad(v.reshape(shape), np.zeros((), v.dtype), padding) for v in operands]
-    result, *norm = pallas_kernel.call(op, operands, tile, save=save, interpret=interpret)
-    return [result.reshape(operands[0].shape)[:, : shape[1]].reshape(x.shape), *norm]
+    sharing = _sharing(op, x)
+    channels, inner, vector, sharers = dataclasses.astuple(sharing)
+    pixels, spacing = x.size // channels, sharing.spacing
+
+    def body(thread: jax.Array, sources: Any, destinations: Any, shared: Any = None) -> None:
+        group, sharer, beside = threads.unravel(thread, [sharers, spacing])
+        wanted = group * spacing + beside
+        pixel = threads.clamp(wanted, pixels)
+        image, position = threads.unravel(pixel, [inner])
+        origin = image * (channels * inner) + position
+        start = origin + sharer * (vector * inner)
+
+        def exists(first: int) -> jax.Array:
+            return sharer * vector < channels - first
+
+        def load(ref: Any, first: int) -> list[jax.Array]:
+            if first + sharers * vector <= channels:
+                return threads.load(ref, start, vector, offset=first * inner)
+            index = jnp.where(exists(first), start + first * inner, origin)
+            return [jnp.where(exists(first), v, 0.0) for v in threads.load(ref, index, vector)]
+
+        values = [[v for first in sharing.starts for v in load(ref, first)] for ref in sources]
+        result, norm = _normalize(op, _reducer(sharing, thread, shared), *values)
+        for turn, first in enumerate(sharing.starts):
+            part, where = result[turn * vector :][:vector], (wanted < pixels) & exists(first)
+            threads.store(destinations[0], start, part, where, offset=first * inner)
+        if len(destinations) > 1:
+            threads.store(destinations[1], pixel, [norm], (wanted < pixels) & (sharer == 0))
+
+    return mosaic.launch(
+        body,
+        operands,
+        results,
+        name=name,
+        threads=-(-pixels // spacing) * spacing * sharers,
+        flops=5 * len(operands) * x.size,
+        shared_floats=_REDUCTIONS * BLOCK if sharers > 1 and sharers * spacing > WARP else 0,
+    )
+
+
+def _reducer(sharing: _Sharing, thread: jax.Array, shared: Any) -> Reduce:
+    """`reduce(combine, values)`, over the values of all the threads that share a pixel."""
+    distances = [sharing.spacing << n for n in range(sharing.sharers.bit_length() - 1)]
+    other_warps = [d for d in distances if d >= WARP]
+    partners = [sum(choice) for choice in itertools.product(*((0, d) for d in other_warps))]
+    offsets = itertools.count(step=BLOCK)  # no slot is used twice, which would take a barrier more
+
+    def reduce(combine: Callable[..., jax.Array], values: Iterable[jax.Array]) -> jax.Array:
+        v = functools.reduce(combine, values)
+        for distance in distances:
+            if distance < WARP:
+                v = combine(v, threads.shuffle(v, "bfly", distance))
+        if not other_warps:
+            return v
+        offset, own = next(offsets), thread & (BLOCK - 1)
+        threads.store(shared, own, [v], jnp.array(True), offset=offset)
+        threads.barrier()
+        first = own & ~sum(other_warps)
+        parts = (threads.load(shared, first, offset=offset + p)[0] for p in partners)
+        return functools.reduce(combine, parts)
+
+    return reduce
+
+
+def _normalize(
+    op: L2, reduce: Reduce, x: Sequence[jax.Array], g: Sequence[jax.Array] | None = None
+) -> tuple[list[jax.Array], jax.Array]:
+    """`y`, or with a cotangent `dx`, and the norm."""
+    peak = reduce(jnp.maximum, map(abs, x))
+    # From the bits of `peak`: the power of two below it, and the inverse, both normal numbers.
+    exponent = jnp.clip(lax.bitcast_convert_type(peak, np.int32) >> 23, 1, 253)
+    unit, factor = (
+        lax.bitcast_convert_type(e << 23, np.float32) for e in (exponent, 254 - exponent)
+    )
+    scaled = [v * factor for v in x]
+    scaled_norm = threads.approximate("sqrt", reduce(operator.add, (v * v for v in scaled)))
+    norm = scaled_norm * unit
+
+    clamped = norm < op.epsilon
+    inverse = jnp.where(clamped, unit, 1.0) / jnp.where(clamped, op.epsilon, scaled_norm)
+    inverse = jnp.where(peak == 0, 0.0, inverse)
+    y = [v * inverse for v in scaled]
+    if g is None:
+        return y, norm
+    along = jnp.where(clamped, 0.0, reduce(operator.add, map(operator.mul, g, y)))
+    # The slope is `inverse * factor`, applied in turn since that product may be subnormal.
+    inverse = jnp.where(clamped, 1 / (op.epsilon or 1), inverse)
+    inverse = jnp.where(peak == 0, op.slope_at_zero, inverse)
+    factor = jnp.where(clamped | (peak == 0), 1.0, factor)
+    return [(a - b * along) * inverse * factor for a, b in zip(g, y, strict=True)], norm

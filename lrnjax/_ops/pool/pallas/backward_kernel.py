@@ -1,139 +1,129 @@
 """The fused LRN-pool's backward kernel. A position is one stride of the input, along each axis.
 
-A thread reads the windows that start in its row of positions and hold some of its columns. It
-hands each cotangent to the tap that won, finishes its own rows, and keeps the sums for the rows
-below. LRN's gradient comes before that if the pooling came first, and otherwise after it. Each
-thread also sums its own `dx` for the bias's gradient, and XLA adds those sums up.
+A thread reads the windows that hold any of its pixels, and gives each pixel the cotangents of those
+that it won. LRN's gradient comes before that if the pooling came first, and otherwise after it.
+Each thread also sums its own `dx` for the bias's gradient, and XLA adds those sums up.
 """
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
-from lrnjax._gpu import blocks, kernel
-from lrnjax._gpu.tiles import LANES
-from lrnjax._ops.lrn.pallas.maths import Formula, Run
-from lrnjax._ops.pool.op import Pool
-from lrnjax._ops.pool.pallas import march
-from lrnjax._ops.pool.pallas.march import March, Region, SharedRow
-from lrnjax._ops.pool.pallas.threads import Thread, full
-from lrnjax._ops.pool.pallas.tiles import Plan
+from lrnjax._core.op import Gradients, Residuals, Target
+from lrnjax._gpu import mosaic
+from lrnjax._gpu.runs import Run
+from lrnjax._gpu.threads import clamp
+from lrnjax._ops.pool.op import Pool, PoolWindow
+from lrnjax._ops.pool.pallas.march import RUN, March, activation, formula_of
 
-_ZERO = np.float32(0)
-_NO_TAP = np.int32(-1)
+_NO_TAP = -1
 
 
-class PooledWindow(NamedTuple):
-    """One pooling window: its cotangents, its winners, and whether there is such a window."""
+class _Result(NamedTuple):
+    """One result of the pooling: its cotangents, its winners, and whether there is such a one."""
 
     cotangents: Run
     winners: Run
-    real: jax.Array
+    exists: jax.Array
 
 
-def call(
+def plan_backward(op: Pool, x: Any) -> March:
+    height, width = (-(-(x.shape[w.axis] + w.before) // w.stride) for w in op.windows)
+    return March.over(x, height, width, reach=op.lrn.taps - 1, run=RUN)
+
+
+def backward(
     op: Pool,
-    formula: Formula,
-    plan: Plan,
-    operands: Sequence[jax.Array],
-    bias: Sequence[jax.Array],
+    x: jax.Array,
+    residuals: Residuals,
+    g: jax.Array,
     *,
-    sum_for_bias: bool,
-    interpret: Any,
-) -> list[jax.Array]:
-    """Takes flat arrays. Returns `dx`, flat, and with `sum_for_bias` each thread's sum of it."""
+    wrt: frozenset[str],
+    target: Target,
+) -> tuple[Gradients, jax.Array]:
+    march, formula = plan_backward(op, x), formula_of(op)
+    (height, width), (pooled_height, pooled_width) = x.shape[-3:-1], g.shape[-3:-1]
     vertical, horizontal = op.windows
-    pooled, (image,) = plan.operands[0], plan.results
-    overlaps, mirrored = pooled.columns.overlaps, formula.halos[1]
+    # How many earlier windows overlap the one that starts at a position, along each axis.
+    above, beside = ((w.size - 1) // w.stride for w in op.windows)
+    arrays = [g, *residuals] if op.pool_first else [g, *residuals, x, *jax.tree.leaves(op.bias)]
 
-    def body(index: jax.Array, sources: Any, results: Any, **buffers: Any) -> None:
-        strip = March(Region.at(plan, index), sources[:3], results[:1], interpret, **buffers)
-        strip.begin()
-        thread = Thread(op, formula, strip.region, sources[3] if bias else None, interpret)
-        channels = range(thread.run) if op.pool_first else mirrored.around(thread.run)
-        zeros = full(len(channels), _ZERO)
+    def body(thread: jax.Array, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        lane, image, top, position = march.locate(thread)
+        bias = lane.load(operands[3], 0) if len(operands) > 3 else None
+        zeros = dict.fromkeys(range(march.runs.length), jnp.float32(0))
 
-        def gradient(u: Run, g: Run) -> Run:
-            """The gradient through the normalization and the ReLU."""
-            (du,) = thread.apply(thread.masked(u, thread.halo), thread.masked(g, mirrored))
-            if not op.relu:
-                return du
-            pairs = zip(thread.without_halo(u), du, strict=True)
-            return [jnp.where(v == 0, _ZERO, d) for v, d in pairs]
+        def pixel_at(row: jax.Array, column: jax.Array, shape: tuple[int, int]) -> tuple[Any, Any]:
+            """The index of the nearest pixel in images of `shape`, and whether it is that one."""
+            i, j = clamp(row, shape[0]), clamp(column, shape[1])
+            return (image * shape[0] + i) * shape[1] + j, (i == row) & (j == column)
 
-        def read_window(
-            g: SharedRow, winner: SharedRow, normalized: SharedRow, pixel: int
-        ) -> PooledWindow:
-            cotangents: Run = g.read(pixel, mirrored.around(thread.run))
-            if op.pool_first:
-                cotangents = gradient(normalized.read(pixel, thread.channels), cotangents)
-            real = thread.inside(pooled, pixel) & g.present
-            return PooledWindow(cotangents, winner.read(pixel, channels), real)
+        def gradient(u: Run, dv: Run) -> Run:
+            """Through the normalization and the ReLU."""
+            du = formula.backward(u, dv, None, lane.extend)
+            return {c: jnp.where(u[c] == 0, 0.0, d) for c, d in du.items()} if op.relu else du
 
-        def compute(_step: jax.Array, inputs: Any, outputs: Any, carry: Any) -> Any:
-            (g,), (winner,), normalized = inputs
-            above, total = carry
-            # From the thread's own window leftwards.
-            windows = [
-                read_window(g, winner, normalized[0], overlaps - n) for n in range(overlaps + 1)
+        def load(row: jax.Array) -> list[tuple[list[Run], jax.Array]]:
+            """From the thread's own window leftwards."""
+            shape, refs = (pooled_height, pooled_width), operands[: 1 + len(residuals)]
+            places = [pixel_at(row, position - n, shape) for n in range(beside + 1)]
+            return [([lane.load(ref, pixel) for ref in refs], exists) for pixel, exists in places]
+
+        def prepare(loaded: list[tuple[list[Run], jax.Array]]) -> list[_Result]:
+            return [
+                _Result(gradient(pooled[0], dy) if op.pool_first else dy, winners, exists)
+                for (dy, winners, *pooled), exists in loaded
             ]
 
-            def gathered(i: int, j: int) -> Run:
-                """The cotangent of the pixel at row `i` and column `j` from the position."""
-                sums = above[i][j] if i < len(above) else None
+        def gathered(rows: list[list[_Result]], i: int, j: int) -> Run:
+            """The cotangent of the pixel at row `i` and column `j` of the position."""
+            sums = None
+            for m, row in enumerate(range(i, vertical.size, vertical.stride)):
                 for n, column in enumerate(range(j, horizontal.size, horizontal.stride)):
-                    if i < vertical.size:
-                        sums = _add_winners(sums, windows[n], i * horizontal.size + column)
-                return sums or zeros
+                    sums = _add_winners(sums, rows[above - m][n], row * horizontal.size + column)
+            return sums or zeros
 
-            def finish(i: int, row: SharedRow, total: Run) -> Run:
-                for j in range(horizontal.stride):
-                    dx = gathered(i, j)
-                    if not op.pool_first:
-                        dx = gradient(thread.activation(normalized[i], j), dx)
-                    row.write(j, dx)
-                    inside = thread.inside(image, j)
-                    total = [jnp.where(inside, t + d, t) for t, d in zip(total, dx, strict=False)]
-                return total
+        def finish(row: jax.Array, rows: list[list[_Result]], total: Run) -> Run:
+            first_row = row * vertical.stride - vertical.before
+            first_column = position * horizontal.stride - horizontal.before
+            offsets = list(itertools.product(range(vertical.stride), range(horizontal.stride)))
+            places = [
+                pixel_at(first_row + i, first_column + j, (height, width)) for i, j in offsets
+            ]
+            inputs = [{} if op.pool_first else lane.load(operands[2], pixel) for pixel, _ in places]
+            for (i, j), (pixel, exists), values in zip(offsets, places, inputs, strict=True):
+                dx = gathered(rows, i, j)  # 0 outside the image, where no window has a winner
+                if not op.pool_first:
+                    dx = gradient(activation(op, values, bias), dx)
+                lane.store(results[0], pixel, dx, exists)
+                total = {c: v + dx[c] for c, v in total.items()}
+            return total
 
-            for i, row in enumerate(outputs[0]):
-                total = lax.cond(row.present, functools.partial(finish, i, row), lambda t: t, total)
-            below = range(vertical.stride, vertical.size)
-            return [[gathered(i, j) for j in range(horizontal.stride)] for i in below], total
+        rows_of_windows = PoolWindow(vertical.axis, size=above + 1, stride=1, before=above, after=0)
+        total = march.run(top, rows_of_windows, load, prepare, finish, zeros)
+        if wrt:
+            lane.store(results[1], lane.pixel, total)
 
-        above = [[zeros] * horizontal.stride] * (vertical.size - vertical.stride)
-        _, total = strip.run(compute, (above, full(thread.run if sum_for_bias else 0, _ZERO)))
-        for channel, value in enumerate(total):
-            kernel.store(results[1].at[index, :, channel], value, blocks.layout(), interpret)
-
-    types = [jax.ShapeDtypeStruct((plan.size(image),), image.dtype)]
-    if sum_for_bias:
-        types.append(jax.ShapeDtypeStruct((plan.blocks, LANES, plan.tile.run), jnp.float32))
-    normalizations = plan.size(pooled if op.pool_first else image)
-    return kernel.call(
-        body,
-        [*operands, *bias],
-        types,
-        name="lrn_pool_backward",
-        blocks=plan.blocks,
-        scratch=march.scratch(plan),
-        flops=formula.flops * normalizations + plan.size(pooled) * vertical.size * horizontal.size,
-        transcendentals=2 * normalizations,
-        interpret=interpret,
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype)]
+    if wrt:
+        types.append(jax.ShapeDtypeStruct((march.runs.pixels, x.shape[-1]), jnp.float32))
+    normalizations = (g if op.pool_first else x).size
+    flops = (2 * formula.size + 10) * normalizations + g.size * vertical.size * horizontal.size
+    dx, *sums = mosaic.launch(
+        body, arrays, types, name="lrn_pool_backward", threads=march.threads, flops=flops
     )
+    return {"bias": sums[0].sum(0)} if wrt else {}, dx
 
 
-def _add_winners(sums: Run | None, window: PooledWindow, tap: int) -> Run:
-    """Adds the window's cotangent in the channels where `tap` won."""
-    wanted = jnp.where(window.real, np.int32(tap), _NO_TAP)
-    pairs = list(zip(window.winners, window.cotangents, strict=True))
+def _add_winners(sums: Run | None, result: _Result, tap: int) -> Run:
+    """Adds the result's cotangent in the channels where `tap` won."""
+    wanted = jnp.where(result.exists, jnp.int32(tap), _NO_TAP)
+    won = {c: winner == wanted for c, winner in result.winners.items()}
     if sums is None:
-        return [jnp.where(winner == wanted, g, _ZERO) for winner, g in pairs]
-    return [jnp.where(w == wanted, s + g, s) for (w, g), s in zip(pairs, sums, strict=True)]
+        return {c: jnp.where(won[c], g, 0.0) for c, g in result.cotangents.items()}
+    return {c: jnp.where(won[c], sums[c] + g, sums[c]) for c, g in result.cotangents.items()}

@@ -1,9 +1,10 @@
 """The fused LRN-pool's forward kernel. A position is a pooling window.
 
-A thread takes the maximum along each new row of its window, and keeps those that the window below
-shares. Unless the pooling comes first, it normalizes each pixel as it reads it: columns that two
-windows share are normalized twice, and so nothing passes between threads. For the backward pass it
-saves one byte for each result: the tap that won.
+A thread takes the maximum along each row of its window, and then over the rows. Unless the pooling
+comes first, it normalizes each pixel as it reads it, so a column that two windows share is
+normalized twice. For the backward pass it saves one byte for each result: the tap that won.
+
+In place of padding a thread reads the nearest pixel again, with that pixel's tap.
 """
 
 from __future__ import annotations
@@ -14,115 +15,84 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
-from jax.experimental import pallas as pl
 
-from lrnjax._gpu import kernel
-from lrnjax._ops.lrn.pallas.maths import Formula, Run
+from lrnjax._core.op import Residuals, Target
+from lrnjax._gpu import mosaic
+from lrnjax._gpu.runs import Run
+from lrnjax._gpu.threads import clamp
 from lrnjax._ops.pool.op import Pool
-from lrnjax._ops.pool.pallas import march
-from lrnjax._ops.pool.pallas.march import March, Region, SharedRow
-from lrnjax._ops.pool.pallas.threads import Thread, full
-from lrnjax._ops.pool.pallas.tiles import Plan
-
-_LOWEST = np.float32(-np.inf)
+from lrnjax._ops.pool.pallas.march import RUN, March, activation, formula_of
 
 
-class Best(NamedTuple):
-    """The maximum so far in each channel, and the tap that gave it: none if nothing is saved."""
+class _Best(NamedTuple):
+    """Each channel's maximum so far, and its tap, counted as if the window started in row 0."""
 
     values: Run
     taps: Run
 
 
-def call(
-    op: Pool,
-    formula: Formula,
-    plan: Plan,
-    x: jax.Array,
-    bias: Sequence[jax.Array],
-    interpret: Any,
-) -> list[jax.Array]:
-    """Takes and returns flat arrays. `bias` holds one array or none."""
-    (image,) = plan.operands
-    rows, columns = image.rows, image.columns
-    saving = len(plan.results) > 1
+def plan_forward(op: Pool, x: Any) -> March:
+    (window,) = op.lrn.windows
+    height, width = op.result_types(x)[0].shape[-3:-1]
+    # Normalizing 16-bit pixels takes longer than loading them, and longer runs need fewer shuffles.
+    run = 2 * RUN if x.dtype.itemsize == 2 and not op.pool_first else RUN
+    return March.over(x, height, width, reach=max(window.before, window.after), run=run)
 
-    def body(index: jax.Array, sources: Any, results: Any, **buffers: Any) -> None:
-        strip = March(Region.at(plan, index), sources[:1], results, interpret, **buffers)
-        strip.begin()
-        thread = Thread(op, formula, strip.region, sources[1] if bias else None, interpret)
-        count = len(thread.channels) if op.pool_first else thread.run
-        taps = thread.run if saving else 0
-        # Padding is -inf, and counts as the window's first real tap. So it never wins.
-        left = jnp.maximum(-thread.column(image, 0), 0)
-        padding = Best(full(count, _LOWEST), full(taps, left))
+
+def forward(op: Pool, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
+    march, formula, types = plan_forward(op, x), formula_of(op), op.result_types(x)
+    (height, width), pooled_height = x.shape[-3:-1], types[0].shape[-3]
+    vertical, horizontal = op.windows
+
+    def body(thread: jax.Array, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        lane, image, top, position = march.locate(thread)
+        bias = None if op.bias is None else lane.load(operands[1], 0)
+        left = position * horizontal.stride - horizontal.before
+        columns = [clamp(left + j, width) for j in range(horizontal.size)]
 
         def normalized(u: Run) -> Run:
-            return thread.apply(thread.masked(u, thread.halo))[0]
+            return formula.forward(u, lane.extend)[0]
 
-        def candidate(row: SharedRow, j: int) -> Best:
-            values = thread.activation(row, j)
-            values = values if op.pool_first else normalized(values)
-            if j < columns.before or columns.start(plan.grid[1] - 1) + j >= columns.length:
-                inside = thread.inside(image, j)
-                values = [jnp.where(inside, v, _LOWEST) for v in values]
-            return Best(
-                values, full(taps, jnp.maximum(left, j) if j < columns.before else np.int32(j))
-            )
+        def load(row: jax.Array) -> list[tuple[Run, jax.Array]]:
+            row = clamp(row, height)
+            first_pixel, first_tap = (image * height + row) * width, row * horizontal.size - left
+            return [(lane.load(operands[0], first_pixel + j), first_tap + j) for j in columns]
 
-        def best_of(candidates: Sequence[Best]) -> Best:
-            offset = thread.halo.before if op.pool_first else 0
-            return functools.reduce(functools.partial(_first_maximum, offset=offset), candidates)
+        def candidate(pixel: Run, tap: jax.Array) -> _Best:
+            u = activation(op, pixel, bias)
+            return _Best(u if op.pool_first else normalized(u), dict.fromkeys(u, tap))
 
-        def along(row: SharedRow) -> Best:
-            return best_of([candidate(row, j) for j in range(columns.size)])
+        def best_in_row(pixels: list[tuple[Run, jax.Array]]) -> _Best:
+            return functools.reduce(_first_maximum, (candidate(*pixel) for pixel in pixels))
 
-        def compute(step: jax.Array, operands: Any, outputs: Any, shared: list[Best]) -> list[Best]:
-            window = shared + [
-                lax.cond(row.present, functools.partial(along, row), lambda: padding)
-                for row in operands[0]
-            ]
+        def finish(row: jax.Array, rows: list[_Best], _: None) -> None:
+            pooled, taps = functools.reduce(_first_maximum, rows)
+            first_tap = (row * vertical.stride - vertical.before) * horizontal.size
+            winner = {c: tap - first_tap for c, tap in taps.items()}
+            y = normalized(pooled) if op.pool_first else pooled
+            pixel = (image * pooled_height + row) * march.width + position
+            for ref, run in zip(results, (y, winner, pooled), strict=False):
+                lane.store(ref, pixel, run, row < pooled_height)
 
-            @pl.when(outputs[0][0].present)
-            def _() -> None:
-                top = jnp.maximum(-rows.start(step), 0)
-                starts = [
-                    (jnp.maximum(top, i) if i < rows.before else i) * columns.size
-                    for i in range(rows.size)
-                ]
-                pairs = zip(window, starts, strict=True)
-                pooled, winner = best_of(
-                    [Best(v.values, [t + n for t in v.taps]) for v, n in pairs]
-                )
-                y = normalized(pooled) if op.pool_first else pooled
-                for (row,), run in zip(
-                    outputs, (y, winner, thread.without_halo(pooled)), strict=False
-                ):
-                    row.write(0, run)
+        march.run(top, vertical, load, best_in_row, finish, None)
 
-            return window[rows.fresh :]
-
-        strip.run(compute, [padding] * (rows.size - rows.fresh))
-
-    normalizations = plan.size(plan.results[0] if op.pool_first else image)
-    comparisons = plan.size(plan.results[0]) * rows.size * columns.size
-    return kernel.call(
+    normalizations = (types[0] if op.pool_first else x).size
+    y, *residuals = mosaic.launch(
         body,
-        [x, *bias],
-        [jax.ShapeDtypeStruct((plan.size(v),), v.dtype) for v in plan.results],
+        [x] if op.bias is None else [x, op.bias],
+        types if save else types[:1],
         name="lrn_pool_forward",
-        blocks=plan.blocks,
-        scratch=march.scratch(plan),
-        flops=formula.flops * normalizations + comparisons,
-        transcendentals=2 * normalizations,
-        interpret=interpret,
+        threads=march.threads,
+        flops=(formula.size + 4) * normalizations + types[0].size * vertical.size * horizontal.size,
     )
+    return y, tuple(residuals)
 
 
-def _first_maximum(earlier: Best, later: Best, offset: int) -> Best:
-    """A NaN is the largest value. The taps are those of the values from `offset` on."""
-    values = [jnp.maximum(a, b) for a, b in zip(earlier.values, later.values, strict=True)]
-    rivals = zip(earlier.values[offset:], later.values[offset:], earlier.taps, later.taps)  # noqa: B905
-    return Best(values, [jnp.where((a >= b) | (a != a), s, t) for a, b, s, t in rivals])
+def _first_maximum(earlier: _Best, later: _Best) -> _Best:
+    """A NaN is the largest value."""
+    values, taps = {}, {}
+    for c, a in earlier.values.items():
+        b = later.values[c]
+        values[c] = jnp.maximum(a, b)
+        taps[c] = jnp.where((a >= b) | (a != a), earlier.taps[c], later.taps[c])
+    return _Best(values, taps)

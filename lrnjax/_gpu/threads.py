@@ -1,0 +1,69 @@
+"""What one thread can do besides arithmetic. Every instruction here exists from sm_80 on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax import lax
+
+from lrnjax._gpu import mosaic
+
+WARP = 32
+WIDEST_ACCESS = 16  # bytes
+
+
+def load(ref: Any, index: jax.Array, count: int = 1, *, offset: int = 0) -> list[jax.Array]:
+    """`count` elements from `index + offset` on, which is a multiple of that power of two."""
+    step = min(count, WIDEST_ACCESS // ref.dtype.itemsize)
+    return [v for i in range(0, count, step) for v in mosaic.load(ref, index, offset + i, step)]
+
+
+def store(
+    ref: Any, index: jax.Array, values: Iterable[jax.Array], where: jax.Array, *, offset: int = 0
+) -> None:
+    """The reverse of `load`, in the threads `where` that is true. It rounds to the dtype."""
+    values, step = list(values), WIDEST_ACCESS // ref.dtype.itemsize
+    for i in range(0, len(values), step):
+        mosaic.store(ref, index, offset + i, values[i : i + step], where)
+
+
+def shuffle(v: jax.Array, mode: Literal["up", "down", "bfly"], distance: int) -> jax.Array:
+    """`v` of the lane `distance` before or after this one, or of the lane `lane ^ distance`."""
+    limits = f"{distance}, {0 if mode == 'up' else WARP - 1}, -1"
+    text = f"shfl.sync.{mode}.b32 $0, $1, {limits};"
+    if v.dtype == np.float64:
+        halves = " ".join(f"shfl.sync.{mode}.b32 {h}, {h}, {limits};" for h in ("lo", "hi"))
+        text = f"{{ .reg .b32 lo, hi; mov.b64 {{lo, hi}}, $1; {halves} mov.b64 $0, {{lo, hi}}; }}"
+    return mosaic.ptx(text, v, results=[v.dtype], collective=True)[0]
+
+
+def in_whole_warp(condition: jax.Array) -> jax.Array:
+    """Whether `condition` holds in every lane. A branch on this keeps the warp together."""
+    text = "vote.sync.all.pred $0, $1, -1;"
+    return mosaic.ptx(text, condition, results=[np.bool_], collective=True)[0]
+
+
+def barrier() -> None:
+    """Waits for the whole thread block, whose stores to shared memory can then be read."""
+    mosaic.ptx("bar.sync 0;", collective=True)
+
+
+def approximate(name: Literal["rsqrt", "sqrt", "ex2", "lg2"], v: jax.Array) -> jax.Array:
+    """One instruction, good to about 2e-7, which takes a subnormal float32 as 0."""
+    return mosaic.ptx(f"{name}.approx.ftz.f32 $0, $1;", v, results=[np.float32])[0]
+
+
+def unravel(index: jax.Array, inner_sizes: Sequence[int]) -> list[jax.Array]:
+    """A row-major index as one index for each axis. The size of the first axis is not needed."""
+    inner: list[jax.Array] = []
+    for size in map(np.int32, reversed(inner_sizes)):
+        index, inner = lax.div(index, size), [lax.rem(index, size), *inner]
+    return [index, *inner]
+
+
+def clamp(index: jax.Array, length: int) -> jax.Array:
+    """The nearest index that is inside an axis of `length`."""
+    return lax.min(lax.max(index, np.int32(0)), np.int32(length - 1))
