@@ -1,0 +1,1 @@
+"""Counts from programs that are compiled for absent GPUs. None of them is a timing."""
