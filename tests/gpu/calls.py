@@ -1,16 +1,12 @@
 """What the Pallas back ends are given: a target, and the `Op` of a public function's call."""
 
 import jax
-import pytest
 
 from lrnjax._core import autodiff
 from lrnjax._core.op import Target
 
-needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
-
-H100 = Target("cuda", "NVIDIA H100 80GB HBM3")
-B200 = Target("cuda", "NVIDIA B200")
-RTX_5090 = Target("cuda", "NVIDIA GeForce RTX 5090", compute_capability=(12, 0))
+A100 = Target("cuda", "NVIDIA A100-SXM4-80GB", compute_capability=(8, 0))
+H100 = Target("cuda", "NVIDIA H100 80GB HBM3", compute_capability=(9, 0))
 
 
 def describe(function, x, **kwargs):

@@ -1,12 +1,11 @@
+"""Tests that cannot run here are not collected. That goes by the device, never by a refusal."""
+
 import jax
-import pytest
 
 from lrnjax._core.jax_compat import device_target
 
-
-@pytest.fixture
-def needs_gpu():
-    """By what the device is, never by what a kernel refuses."""
-    capability = device_target(jax.devices()[0]).compute_capability or (0, 0)
-    if capability < (9, 0) or jax.__version_info__ < (0, 11, 2):
-        pytest.skip("needs a Hopper or Blackwell GPU, and jax 0.11.2")
+collect_ignore = []
+if jax.__version_info__ < (0, 12):
+    collect_ignore = ["test_lowering.py", "test_device.py", "test_pool_device.py"]
+elif (device_target(jax.devices()[0]).compute_capability or (0, 0)) < (8, 0):
+    collect_ignore = ["test_device.py", "test_pool_device.py"]

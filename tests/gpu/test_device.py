@@ -1,4 +1,4 @@
-"""The LRN and L2 kernels against the oracle, on the GPU itself. Skipped without one that fits."""
+"""The LRN and L2 kernels against the oracle, on the GPU itself."""
 
 import functools
 
@@ -14,7 +14,6 @@ from tests import oracle
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 both_layouts = pytest.mark.parametrize("last", [True, False], ids=["last", "first"])
-pytestmark = pytest.mark.usefixtures("needs_gpu")
 
 
 def both_ways(f, x, g, **kwargs):
@@ -43,11 +42,13 @@ def test_real_layers(index, last):
 @pytest.mark.parametrize(
     ("shape", "magnitude", "kwargs"),
     [
-        ((1, 3), 1, {"size": 2}),  # smaller than one copy
+        ((1, 3), 1, {"size": 2}),
         ((2, 5, 3), 1, {"size": 4}),
         ((4, 24, 33), 1, {"size": 12, "before": 10}),
         ((65, 40), 1e18, {"size": 11}),
         ((2, 16, 131), 1e-15, {"size": 3, "k": 0.0, "beta": 0.6}),
+        ((65, 40), 1e25, {"beta": 0.5}),
+        ((2, 16, 131), 1e-25, {"k": 0.0, "beta": 0.5}),
         ((65, 16), 1e8, {"size": 3, "beta": 2.0}),
     ],
 )
@@ -105,3 +106,11 @@ def test_sliced_operands_and_results(function, reference):
     y, _, dx = reference(x, g)
     for actual, expected in zip(run(x, g), (y[1:], dx[1:], y), strict=True):
         oracle.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "function", ["local_response_norm", "local_response_norm_pool", "l2_normalize"]
+)
+def test_each_kernel_passes_its_check_and_is_the_default(function):
+    choice = lrnjax.choose_implementation(jnp.ones((8, 27, 27, 96)), function=function)
+    assert choice.name == "pallas", choice.reason

@@ -10,13 +10,15 @@ import numpy as np
 import pytest
 
 import lrnjax
-from benchmarks.layers import POOL_LAYERS
+from benchmarks.layers import LAYERS, POOL_LAYERS
+from lrnjax._core import first_use
 from lrnjax._core.dispatch import Request, choose
 from lrnjax._core.op import Target
-from lrnjax._gpu import devices
+from lrnjax._core.padding import Padding
+from lrnjax._gpu import mosaic
 from lrnjax._ops.l2.op import L2
-from lrnjax._ops.lrn.op import LRN, Padding, Window
-from tests.gpu.calls import B200, H100, RTX_5090, describe, needs_mosaic
+from lrnjax._ops.lrn.op import LRN, Window
+from tests.gpu.calls import A100, H100, describe
 from tests.support import run_python
 
 WINDOW = Window(-1, 2, 2)
@@ -45,20 +47,33 @@ def assert_refused(reason, **call):
         pick("pallas", **call)
 
 
-@pytest.fixture
-def new_jax(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+@pytest.fixture(autouse=True)
+def kernels_have_passed_their_check(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 0))
+    monkeypatch.setattr(first_use, "failure", lambda *_: None)
 
 
-@pytest.mark.parametrize("kind", ["NVIDIA H100 PCIe", "NVIDIA H200", "NVIDIA GH200 480GB"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_none_picks_the_kernel_on_hopper(new_jax, kind, dtype):
-    assert pick(dtype=dtype, target=Target("cuda", kind)).name == "pallas"
+@pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0)])
+def test_none_takes_the_kernels_for_real_layers_from_ampere_on(monkeypatch, capability):
+    monkeypatch.setattr(mosaic, "known_device_kind", lambda: "Any name")
+    target = Target("cuda", "Any name", compute_capability=capability)
+    calls = [pool(layer.shape(32, True), **layer.kwargs(True)) for layer in POOL_LAYERS]
+    for layer in (layer for layer in LAYERS if not layer.within):
+        for last, axis in [(True, -1), (False, -3)]:
+            for op in (lrn(Window(axis, 2, 2)), L2((axis,), 1e-12, 1e12)):
+                calls.append({"op": op, "shape": layer.shape(32, last)})
+    for dtype in ("float32", "bfloat16", "float16"):
+        assert {pick(**call, dtype=dtype, target=target).name for call in calls} == {"pallas"}
 
 
-def test_compute_capability_decides_where_the_device_gives_it(new_jax):
-    assert pick(target=Target("cuda", "A new name", compute_capability=(9, 0))).name == "pallas"
-    assert pick(target=Target("cuda", "A new name")).name == "xla"
+def test_a_gpu_that_mosaic_would_take_for_a_hopper_is_refused(monkeypatch):
+    monkeypatch.setattr(mosaic, "known_device_kind", lambda: "cpu")
+    assert_refused("for NVIDIA A100.* only where that is the default device", target=A100)
+
+
+@pytest.mark.parametrize("kind", [None, "NVIDIA H200", "NVIDIA GH200 480GB", "NVIDIA GB10"])
+def test_a_named_kernel_lowers_for_an_abstract_device_from_hopper_on(kind):
+    assert pick("pallas", target=Target("cuda", kind)).name == "pallas"
 
 
 @pytest.mark.parametrize(
@@ -66,9 +81,8 @@ def test_compute_capability_decides_where_the_device_gives_it(new_jax):
     [
         ({"target": Target("rocm", "AMD Instinct MI300X")}, "needs an NVIDIA GPU"),
         ({"target": Target("tpu")}, "needs an NVIDIA GPU"),
-        ({"target": Target("cuda", "NVIDIA A100-SXM4-80GB")}, "Hopper or Blackwell GPU.*A100"),
-        ({"target": Target("cuda", "NVIDIA RTX 5000 Ada Generation")}, "Hopper or Blackwell"),
-        ({"target": Target("cuda", "H100", compute_capability=(8, 9))}, "Hopper or Blackwell"),
+        ({"target": Target("cuda", "Tesla T4", compute_capability=(7, 5))}, "Tesla T4 has 7.5"),
+        ({"target": Target("cuda", "NVIDIA RTX 5000 Ada Generation")}, "Ada .* is not known"),
         ({"dtype": "float64"}, "x is float64"),
         ({"dtype": "float8_e4m3fn"}, "x is float8"),
         ({"op": L2((), 1e-12, 1e12)}, "at least one axis"),
@@ -76,15 +90,13 @@ def test_compute_capability_decides_where_the_device_gives_it(new_jax):
         ({"op": L2((-3, -2, -1), 1e-12, 1e12)}, "at most 8192 elements, and this has 69984"),
         ({"op": L2((-1,), 1e-12, 1e12), "shape": (2**24, 128)}, "32 bits"),
         ({"op": lrn(Window(-2, 1, 1), WINDOW)}, "along one axis"),
-        ({"op": lrn(a=np.ones(()))}, "traced"),
+        ({"op": lrn(a=np.ones(()))}, "not JAX arrays"),
         ({"op": lrn(Window(-1, 16, 16))}, "at most 32, and this is 33"),
-        ({"shape": (4, 16384)}, "264 KB of shared memory, and NVIDIA H100 .* has 227 KB"),
-        ({"shape": (4, 8192), "target": RTX_5090}, "136 KB of shared memory, .* has 99 KB"),
         ({"shape": (2**24, 128)}, "32 bits"),
         ({"shape": jax.export.symbolic_shape("b, 96")}, "static shape"),
     ],
 )
-def test_where_it_cannot_run_none_takes_xla_and_naming_it_raises(new_jax, call, reason):
+def test_where_it_cannot_run_none_takes_xla_and_naming_it_raises(call, reason):
     assert_refused(reason, **call)
 
 
@@ -96,101 +108,44 @@ def test_where_it_cannot_run_none_takes_xla_and_naming_it_raises(new_jax, call, 
         ({"window_shape": (3, 5)}, H100, "at most 4, and one is 5"),
         ({"size": 17}, H100, "at most 16, and this is 17"),
         ({"beta": jnp.float32(0.75)}, H100, "not JAX arrays"),
-        ({"shape": (8, 5, 5, 2561)}, H100, "at most 2560 channels"),
         ({"shape": (8000, 55, 55, 96)}, H100, "32 bits"),
         ({}, dataclasses.replace(H100, mapped=True), "vmap"),
-        ({"strides": 4}, RTX_5090, "has 99 KB"),
     ],
 )
-def test_what_the_fused_lrn_pool_refuses(new_jax, kwargs, target, reason):
+def test_what_the_fused_lrn_pool_refuses(kwargs, target, reason):
     assert_refused(reason, **pool(**kwargs), target=target)
 
 
 @pytest.mark.parametrize("padding", typing.get_args(Padding))
-def test_weighted_windows_are_refused_with_every_padding(new_jax, padding):
+def test_weighted_windows_are_refused_with_every_padding(padding):
     x = jax.ShapeDtypeStruct((32, 27, 27, 96), "float32")
     op = describe(lrnjax.divisive_norm, x, weights=np.ones(5), padding=padding)
     assert_refused("no weighted windows", op=op)
 
 
-def test_every_real_fused_lrn_pool_fits_the_smallest_shared_memory(new_jax):
-    for layer in POOL_LAYERS:
-        call = pool(layer.shape(32, True), **layer.kwargs(True))
-        assert pick("pallas", **call, target=RTX_5090).name == "pallas"
-
-
-def test_random_shapes_and_windows_of_lrn_fit_the_smallest_shared_memory(new_jax):
-    rng = np.random.default_rng(0)
-    for _ in range(80):
-        *shape, size = (int(n ** rng.random()) for n in (200, 300, 2000, 33))
-        op = lrn(Window(-2, size // 2, (size - 1) // 2))
-        assert pick("pallas", op=op, shape=shape, target=RTX_5090).name == "pallas"
-
-
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        ({"target": Target("cuda")}, "architecture is not known"),
-        ({"target": B200}, "only on Hopper GPUs, and this is NVIDIA B200"),
-        ({"target": Target("cuda", "NVIDIA GB300")}, "only on Hopper"),
-        ({"target": RTX_5090}, "only on Hopper"),
-        ({"target": RTX_5090, "op": lrn(Window(-3, 15, 16)), "shape": (8, 96, 55, 55)}, "Hopper"),
-        ({"target": B200, "op": L2((-1,), 1e-12, 1e12)}, "only on Hopper"),
-        ({"op": L2((-1,), 1e-12, 1e12)}, "not been timed"),
         ({"shape": (4, 96)}, "fewer than 16384 elements"),
-        ({"shape": (32, 224, 224, 3)}, "pad 3 channels"),
-        ({"shape": (256, 256, 36), "op": lrn(Window(-2, 2, 2))}, "fewer than 64"),
+        ({"shape": (32, 224, 224, 3)}, "a multiple of 4"),
+        (pool((32, 27, 27, 6)), "a multiple of 4"),
+        ({"shape": (256, 256, 9), "op": lrn(Window(-2, 2, 2))}, "only 9 elements"),
+        ({"op": lrn(a=1e-20)}, "would compute in float64"),
+        (pool(k=1e-35), "would compute in float64"),
+        ({"op": L2((-2,), 1e-12, 1e12), "shape": (8, 8192, 49)}, "only 4 adjacent bytes"),
+        ({"op": L2((-1,), 1e-12, 1e12), "shape": (2**20, 3)}, "too little work"),
     ],
 )
-def test_where_it_does_not_pay_it_runs_only_if_named(new_jax, call, reason):
+def test_where_it_does_not_pay_it_runs_only_if_named(call, reason):
     choice = pick(**call)
     assert choice.name == "xla" and reason in choice.reason
     assert pick("pallas", **call).name == "pallas"
 
 
-@needs_mosaic
-@pytest.mark.parametrize(
-    ("function", "kwargs"),
-    [
-        (lrnjax.local_response_norm, {"axis": 1}),
-        (lrnjax.local_response_norm, {}),
-        (lrnjax.l2_normalize, {"axis": 1}),
-        (lrnjax.l2_normalize, {}),
-        (lrnjax.local_response_norm_pool, {}),
-    ],
-)
-def test_a_padded_call_is_not_the_default_even_once_its_kernel_is(monkeypatch, function, kwargs):
-    from lrnjax._gpu import kernel
-
-    def call(_body, operands, results, **_):
-        sizes.extend(v.size for v in operands)
-        return [jnp.zeros(v.shape, v.dtype) for v in results]
-
-    def trace_both_passes(op, x):
-        backend = op.backends()["pallas"]
-        g, residuals = backend.forward(op, x, save=True, target=H100)
-        backend.backward(op, x, residuals, g, wrt=frozenset(), target=H100)
-
-    monkeypatch.setattr(kernel, "call", call)
-    monkeypatch.setattr(devices, "NOT_TIMED", None)
-    shapes = [(32, n, 17, n) for n in (13, 20, 96, 112, 1000)]
-    shapes.append((1, 3, 1027, 16))  # one row of results, if it is pooled
-    defaults = set()
-    for shape in shapes:
-        x, sizes = jax.ShapeDtypeStruct(shape, "float32"), []
-        op = describe(function, x, **kwargs)
-        jax.eval_shape(trace_both_passes, op, x)
-        padded = not set(sizes) <= {x.size, op.result_types(x)[0].size}
-        name = pick(op=op, shape=shape).name
-        assert name == ("xla" if padded else "pallas"), shape
-        defaults.add(name)
-    assert defaults == {"xla", "pallas"}
-
-
 def test_old_jax_is_refused(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     assert pick().name == "xla"
-    with pytest.raises(ValueError, match=r"needs jax 0\.11\.2"):
+    with pytest.raises(ValueError, match=r"needs jax 0\.12"):
         pick("pallas")
 
 

@@ -7,9 +7,6 @@ import jax.numpy as jnp
 import pytest
 
 import lrnjax
-from tests.gpu.calls import needs_mosaic
-
-pytestmark = needs_mosaic
 
 
 def lower(f, *args):
@@ -31,7 +28,7 @@ def test_lowers_for_cuda_to_one_kernel_each_way(axis, cache_scale):
         y, pull = jax.vjp(norm, x)
         return y, pull(g)
 
-    x = jax.ShapeDtypeStruct((2, 8, 13, 24), jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((2, 3, 13, 24), jnp.bfloat16)
     text = lower(both, x, x)
     assert kernels(text) == 2 and "transpose %" not in text
 
@@ -41,7 +38,7 @@ def test_lowers_for_cuda_to_one_kernel_each_way(axis, cache_scale):
     [
         ((3, 5), 1, {"beta": -1.3, "k": 0.0}),
         ((3, 5), 0, {"alpha": 0.0}),
-        ((32, 33), 0, {"beta": 0.0}),
+        ((4, 33), 0, {"beta": 0.0}),
     ],
 )
 def test_every_branch_of_the_maths_lowers(x64, shape, axis, kwargs):
@@ -58,9 +55,9 @@ def test_lowers_inside_shard_map_and_vmap():
     norm = jax.vmap(lambda x: lrnjax.local_response_norm(x, implementation="pallas"))
     f = jax.shard_map(norm, mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch"))
     text = lower(f, jax.ShapeDtypeStruct((4, 9, 16), jnp.float32))
-    # Each device's 2 x 9 pixels, in runs of 8 channels. tests/h100 checks the compiled program.
+    # Each device's 2 x 9 x 16 elements. tests/ptx checks the compiled program.
     (call,) = re.findall(r"custom_call @mosaic_gpu.*", text)
-    assert call.rpartition(" : ")[2].startswith("(tensor<36x8xf32>)")
+    assert call.rpartition(" : ")[2].startswith("(tensor<288xf32>)")
 
 
 @pytest.mark.parametrize(("axis", "dtype"), [(-1, "float16"), (1, "float32"), ((1, 2), "bfloat16")])

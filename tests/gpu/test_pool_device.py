@@ -1,4 +1,4 @@
-"""The fused LRN-pool's kernels against the oracle, on the GPU itself. Skipped without one."""
+"""The fused LRN-pool's kernels against the oracle, on the GPU itself."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,6 @@ from benchmarks.layers import POOL_LAYERS
 from tests import oracle
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
-pytestmark = pytest.mark.usefixtures("needs_gpu")
 
 
 def on_a_grid(shape, dtype, seed=0):

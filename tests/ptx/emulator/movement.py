@@ -1,24 +1,12 @@
-"""The instructions that move values among registers, threads and memory."""
+"""The instructions that move values among registers and memory."""
 
 import numpy as np
 
-from tests.h100.emulator.faults import NotModelled, require
-from tests.h100.emulator.registers import TYPES, WARP
-from tests.h100.emulator.syntax import elements
+from tests.ptx.emulator.faults import require
+from tests.ptx.emulator.registers import TYPES
+from tests.ptx.emulator.syntax import elements
 
 _SHARED_WINDOW = 2**60  # where shared memory lies among generic addresses
-_WHOLE_WARP = 2**WARP - 1
-
-
-def require_warp(bind, members):
-    """`check(threads, mask)` for an instruction that all of a warp's threads must reach."""
-    read = bind.reader(members, "u32")
-
-    def check(threads, mask):
-        require(read(threads) == _WHOLE_WARP, "an instruction for part of a warp", NotModelled)
-        threads.require_whole_warps(mask)
-
-    return check
 
 
 def _move(bind, operands, type_name):
@@ -103,30 +91,13 @@ def _store(bind, operands, space, type_name):
     return store
 
 
-def _shuffle(bind, operands, mode):
-    write = bind.writer(operands[0])
-    value, selector, last_lane = (bind.reader(name, "u32") for name in operands[1:4])
-    check = require_warp(bind, operands[4])
-
-    def shuffle(threads, mask):
-        check(threads, mask)
-        require(last_lane(threads) == WARP - 1, "a shuffle in segments", NotModelled)
-        own = np.arange(threads.size)
-        selected = selector(threads) % WARP
-        source = own ^ selected if mode == "bfly" else own - own % WARP + selected
-        write(threads, mask, value(threads)[source])
-
-    return shuffle
-
-
 _TYPE = r"([bus](?:8|16|32|64)|f32)"
 _ACCESS = rf"(?:\.(global|shared)(?:::cta|\.nc)?)?(?:\.v[248])?\.{_TYPE}"
 
 DECODERS = {
-    r"mov\.([bus](?:16|32|64)|f32|pred)": _move,
+    r"mov\.([bus](?:16|32|64)|f32|f64|pred)": _move,
     r"cvta(\.to)?\.(global|shared)\.u64": _convert_address,
     r"ld\.param(?:::entry)?\.[bu]64": _load_parameter,
     f"ld{_ACCESS}": _load,
     f"st{_ACCESS}": _store,
-    r"shfl\.sync\.(idx|bfly)\.b32": _shuffle,
 }

@@ -5,12 +5,12 @@ import functools
 import jax
 
 import lrnjax
-from tests.h100.absent_gpu import compile_for
+from benchmarks.counts.absent_gpu import compile_for
 
 TUPLE_BYTES = 16  # XLA counts the two pointers to a pair of results as a temporary
 
 
-def compile_lrn(name, shape, dtype, gpu="H100", **kwargs):
+def compile_lrn(name, shape, dtype, gpu="A100", **kwargs):
     """One of `LRN_PASSES`, through the public functions."""
     x, scale = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct(shape, "float32")
     norm = functools.partial(lrnjax.local_response_norm, **kwargs)

@@ -1,8 +1,7 @@
 """Compares the Pallas back ends with the oracle, where there is no GPU to run them.
 
-`run(f, *args)` calls a back end's function for `run.target`, in Pallas's interpreter or in the
-emulator of tests/h100. The other arguments are the public function's. The cotangent is random,
-times `gain`, and `close` compares `y`.
+`run(f, *args)` calls a back end's function for `run.target`, in the emulator. The other arguments
+are the public function's. The cotangent is random, times `gain`, and `close` compares `y`.
 """
 
 import dataclasses
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 
 import lrnjax
+from benchmarks.counts.absent_gpu import as_if_present
 from lrnjax._ops.l2 import pallas as l2_pallas
 from lrnjax._ops.lrn import pallas as lrn_pallas
 from lrnjax._ops.pool import pallas as pool_pallas
@@ -38,19 +38,20 @@ def random_bias(channels):
     return oracle.random((channels,), seed=2)
 
 
-def _passes(run, backend, op, x, tile):
+def passes(run, backend, op, x):
     """`forward(save)` and `backward(residuals, g)`, which check their results' types."""
-    assert backend.refusal(op, x, run.target) is None
+    with as_if_present(run.gpu):
+        assert backend.refusal(op, x, run.target) is None
 
     def forward(save):
-        y, residuals = run(functools.partial(backend.forward, op, save=save, tile=tile), x)
+        y, residuals = run(functools.partial(backend.forward, op, save=save), x)
         types = [(v.shape, v.dtype) for v in op.result_types(x)]
         assert [(v.shape, v.dtype) for v in (y, *residuals)] == (types if save else types[:1])
         return y, residuals
 
     def backward(residuals, g):
         wrt = frozenset(op.parameters)
-        f = functools.partial(backend.backward, op, wrt=wrt, tile=tile)
+        f = functools.partial(backend.backward, op, wrt=wrt)
         gradients, dx = run(f, x, residuals, g)
         assert gradients.keys() == wrt
         assert dx.dtype == x.dtype
@@ -59,15 +60,15 @@ def _passes(run, backend, op, x, tile):
     return forward, backward
 
 
-def check_lrn(run, x, passes=LRN_PASSES, *, tile=None, gain=1, close=oracle.assert_close, **kwargs):
+def check_lrn(run, x, names=LRN_PASSES, *, gain=1, close=oracle.assert_close, **kwargs):
     kwargs = STRONG | kwargs
     op = describe(lrnjax.local_response_norm, x, **kwargs)
-    forward, backward = _passes(run, lrn_pallas, op, x, tile)
+    forward, backward = passes(run, lrn_pallas, op, x)
     g = cotangent(x, gain)
     y, scale, dx = oracle.lrn_all(x, g, **kwargs)
     with np.errstate(over="ignore"):
         scale = scale.astype(np.float32)
-    for name in passes:
+    for name in names:
         match name:
             case "forward":
                 close(forward(save=False)[0], y)
@@ -80,17 +81,17 @@ def check_lrn(run, x, passes=LRN_PASSES, *, tile=None, gain=1, close=oracle.asse
                 oracle.assert_close(backward(residuals, g)[1], dx)
 
 
-def run_l2(run, x, g, *, tile=None, **kwargs):
+def run_l2(run, x, g, **kwargs):
     """y, the norm and dx."""
     op = describe(lrnjax.l2_normalize, x, **kwargs)
-    forward, backward = _passes(run, l2_pallas, op, x, tile)
+    forward, backward = passes(run, l2_pallas, op, x)
     y, residuals = forward(save=True)
     return np.asarray(y), np.asarray(residuals[0]), np.asarray(backward(residuals, g)[1])
 
 
-def check_l2(run, x, *, tile=None, **kwargs):
+def check_l2(run, x, **kwargs):
     g = cotangent(x)
-    results = run_l2(run, x, g, tile=tile, **kwargs)
+    results = run_l2(run, x, g, **kwargs)
     for actual, expected in zip(results, oracle.l2_all(x, g, **kwargs), strict=True):
         oracle.assert_close(actual, expected)
 
@@ -101,11 +102,11 @@ def describe_pool(x, **kwargs):
     return dataclasses.replace(op, bias=kwargs.get("bias"))
 
 
-def check_pool(run, x, *, save=True, tile=None, gain=1, close=oracle.assert_close, **kwargs):
+def check_pool(run, x, *, save=True, gain=1, close=oracle.assert_close, **kwargs):
     """With `save` it checks the backward pass too, and that the residuals are those of `xla`."""
     kwargs = STRONG | kwargs
     op = describe_pool(x, **kwargs)
-    forward, backward = _passes(run, pool_pallas, op, x, tile)
+    forward, backward = passes(run, pool_pallas, op, x)
     y, residuals = forward(save)
     g = cotangent(y, gain)
     expected_y, expected = oracle.lrn_pool_step(x, g, **kwargs)

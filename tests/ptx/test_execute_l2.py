@@ -1,4 +1,4 @@
-"""L2's kernel, compiled for an H100 and emulated, against the oracle."""
+"""L2's kernel, compiled and emulated, against the oracle."""
 
 import functools
 
@@ -8,23 +8,23 @@ import numpy as np
 import pytest
 
 import lrnjax
-from lrnjax._ops.l2 import pallas, xla
+from lrnjax._ops.l2 import xla
 from tests import oracle
 from tests.gpu.calls import describe
-from tests.gpu.checks import check_l2, cotangent, run_l2
+from tests.ptx.checks import check_l2, cotangent, run_l2
 
 
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype"),
     [
-        # The last thread block has a ragged tile in each of these.
+        # The last thread block has spare threads in each of these.
         ((169, 256), 1, jnp.float32),
         ((75, 96), 1, jnp.bfloat16),
         ((147, 96), 1, jnp.float16),
         ((2, 96, 169), 1, jnp.float32),
         ((2, 64, 196), 1, jnp.bfloat16),
         ((2, 8, 8, 72), (1, 2), jnp.float16),
-        # Padded channels.
+        # The channels do not divide among the threads.
         ((5, 1000), 1, jnp.float32),
         ((300, 3), 1, jnp.float32),
         ((2, 1000, 25), 1, jnp.bfloat16),
@@ -37,13 +37,12 @@ def test_against_the_oracle(run, shape, axis, dtype):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_random_shapes_and_tiles(run, seed):
+def test_random_shapes(run, seed):
     rng = np.random.default_rng(seed)
     outer, channels, pixels = rng.integers(1, (3, 200, 90)).tolist()
     shape = (outer, channels, pixels) if seed % 2 else (pixels, channels)
     x = oracle.random(shape, rng.choice(["float32", "bfloat16"]))
-    tile = rng.choice(pallas.candidates(describe(lrnjax.l2_normalize, x, axis=1), x))
-    check_l2(run, x, axis=1, tile=tile)
+    check_l2(run, x, axis=1)
 
 
 @pytest.mark.parametrize("epsilon", [0.0, 1e-12])

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.h100.emulator import arithmetic, movement, synchronization, syntax
-from tests.h100.emulator.faults import NotModelled
-from tests.h100.emulator.registers import Operands
-from tests.h100.emulator.thread_block import ThreadBlock
+from tests.ptx.emulator import arithmetic, collectives, movement, syntax
+from tests.ptx.emulator.faults import NotModelled
+from tests.ptx.emulator.registers import Operands
+from tests.ptx.emulator.thread_block import ThreadBlock
 
-_DECODERS = arithmetic.DECODERS | movement.DECODERS | synchronization.DECODERS
+_DECODERS = arithmetic.DECODERS | movement.DECODERS | collectives.DECODERS
 
 
 class DecodedInstruction(NamedTuple):
@@ -41,7 +41,6 @@ class DecodedKernel:
         assert len(device.parameters) == len(self.operands.parameters)
         with np.errstate(all="ignore"):
             for index in blocks:
-                device.block = index
                 ThreadBlock(self, index, device, shared_bytes, schedule).run()
 
     def _decode(self, instruction):

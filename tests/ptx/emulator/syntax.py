@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from tests.h100.emulator.faults import NotModelled, require
+from tests.ptx.emulator.faults import NotModelled, require
 
 _COMMENT = re.compile(r"//.*|^\s*\.(loc|file)\s.*", re.MULTILINE)
 _ENTRY = re.compile(r"\.entry \S+\((?P<parameters>.*?)\)[^{]*(?P<body>.*)", re.DOTALL)

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from tests.h100.emulator.faults import NotModelled, require
-from tests.h100.emulator.registers import TYPES
+from tests.ptx.emulator.faults import NotModelled, require
+from tests.ptx.emulator.registers import TYPES
 
 
 def _wide(v):
@@ -78,7 +78,7 @@ _FLOAT = {
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
-    "fma": lambda a, b, c: (_wide(a) * b + c).astype(np.float32),
+    "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(a.dtype),
     "neg": np.negative,
     "abs": np.abs,
     "copysign": lambda a, b: np.copysign(b, a),
@@ -115,7 +115,7 @@ def _integer(bind, operands, name, type_name):
 
 
 def _float(bind, operands, name, flush, type_name):
-    """Computes in float32. A type that ends in `x2` holds two values."""
+    """Computes in at least float32. A type that ends in `x2` holds two values."""
     element = TYPES[type_name.removesuffix("x2")]
     require(not flush or element == np.float32, "flushing a 16-bit type", NotModelled)
     adjust = _flush if flush else np.asarray
@@ -125,7 +125,9 @@ def _float(bind, operands, name, flush, type_name):
         values = [adjust(v.view(element).astype(np.float32, copy=False)) for v in packed]
         return adjust(f(*values)).astype(element, copy=False).view(TYPES[type_name])
 
-    plain = type_name == "f32" and not flush  # most instructions, so worth skipping the steps
+    plain = (
+        type_name in ("f32", "f64") and not flush
+    )  # most instructions, so worth skipping the steps
     return bind.function(f if plain else compute, operands, [type_name] * (len(operands) - 1))
 
 
@@ -181,7 +183,7 @@ def _one_of(names):
 
 
 _WHOLE = r"[bus](?:8|16|32|64)"
-_REAL = r"bf16|f16|f32"
+_REAL = r"bf16|f16|f32|f64"
 _SCALAR = rf"{_WHOLE}|{_REAL}"
 _ROUNDING = r"(?:\.rn|\.approx|\.full)?"
 

@@ -1,4 +1,4 @@
-"""LRN's kernels, compiled for an H100 and emulated, against the oracle. The window is on axis 1."""
+"""LRN's kernels, compiled and emulated, against the oracle. The window is on axis 1."""
 
 import functools
 
@@ -6,43 +6,35 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lrnjax._ops.lrn.pallas import tiles
-from lrnjax._ops.lrn.pallas.tiles import Maps, Pixels, Strip
 from tests import oracle
-from tests.gpu import checks
+from tests.ptx import checks
 
 check = functools.partial(checks.check_lrn, axis=1)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize(
-    ("shape", "kernel"),
-    [((169, 96), "channels_last"), ((2, 32, 169), "small_maps"), ((2, 16, 1225), "strips")],
+    ("shape", "kernel"), [((69, 96), "channels_last"), ((2, 48, 69), "channels_first")]
 )
 def test_every_pass_of_each_kernel(run, shape, kernel, dtype):
-    check(run, oracle.random(shape, dtype))
+    check(run, oracle.random(shape, dtype), size=4 if dtype == jnp.bfloat16 else 5)
     assert all(f"_{kernel}_" in v.ptx for v in run.kernels)
-
-
-@pytest.mark.parametrize(
-    ("shape", "tile"),
-    [((91, 24), Pixels(8, 128)), ((2, 16, 131), Strip(8, 128)), ((4, 16, 45), Maps(8, 32))],
-)
-def test_a_ragged_last_thread_block_and_a_lopsided_window(run, shape, tile):
-    check(run, oracle.random(shape), size=4, before=1, tile=tile)
 
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "size", "before"),
     [
-        ((9, 40), jnp.float32, 11, 5),  # the halo spans two runs
+        ((9, 40), jnp.float32, 11, 5),  # a window reaches several lanes
+        ((9, 64), jnp.float32, 32, 3),  # warps hold whole pixels
+        ((9, 72), jnp.bfloat16, 32, 30),  # half of the lanes are spare
         ((1, 24, 37), jnp.float32, 16, 7),
-        ((4, 24, 33), jnp.float32, 12, 10),  # the first thread block's halo starts two runs early
-        ((3, 2056), jnp.bfloat16, 2, 1),  # one pixel is more than a tile
-        ((1, 3), jnp.float32, 1, 0),  # smaller than one fetch
-        ((2, 5, 3), jnp.float32, 2, 0),  # padded channels, and rows shorter than a copy
-        ((147, 20), jnp.bfloat16, 4, 1),  # padded channels, last
-        ((1, 20, 1089), jnp.float16, 2, 0),  # and first
+        ((2, 35, 33), jnp.float32, 12, 10),  # the last run is short
+        ((3, 2056), jnp.bfloat16, 2, 1),  # one pixel is more than a thread block
+        ((1, 3), jnp.float32, 1, 0),
+        ((2, 5, 3), jnp.float32, 5, 0),  # the window is as long as the axis
+        ((47, 22), jnp.bfloat16, 4, 1),  # runs of 2 channels
+        ((47, 7), jnp.float16, 5, 2),  # and of 1
+        ((5, 21), jnp.float32, 11, 2),  # too short for this window
     ],
 )
 def test_awkward_shapes_and_windows(run, shape, dtype, size, before):
@@ -50,9 +42,8 @@ def test_awkward_shapes_and_windows(run, shape, dtype, size, before):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_shapes_windows_and_tiles(run, seed, monkeypatch):
-    rng, candidates = np.random.default_rng(seed), tiles.candidates
-    monkeypatch.setattr(tiles, "candidates", lambda problem: [rng.choice(candidates(problem))])
+def test_random_shapes_and_windows(run, seed):
+    rng = np.random.default_rng(seed)
     outer, channels, size = rng.integers(1, (4, 40, 10)).tolist()
     pixels = int(8 * 100 ** rng.random())
     shape = (outer, channels, pixels) if seed % 3 else (pixels, channels)

@@ -1,21 +1,20 @@
-"""The fused LRN-pool's kernels, compiled for an H100 and emulated, against the oracle."""
+"""The fused LRN-pool's kernels, compiled and emulated, against the oracle."""
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lrnjax._ops.pool.pallas.tiles import PoolTile
 from tests import oracle
-from tests.gpu.checks import POWERS_OUT_OF_RANGE, check_pool, random_bias
+from tests.ptx.checks import POWERS_OUT_OF_RANGE, check_pool, random_bias
 
 
 @pytest.mark.parametrize("pool_first", [False, True])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-def test_several_strips_bands_and_images(run, dtype, pool_first):
+def test_several_bands_and_images(run, dtype, pool_first):
     # Without ceil_mode, no window holds the last row or the last column.
-    x = oracle.random((2, 8, 20, 128), dtype)
-    kwargs = {"bias": random_bias(128), "relu": True, "pool_first": pool_first}
-    check_pool(run, x, tile=PoolTile(run=8, steps=2, stages=2), ceil_mode=pool_first, **kwargs)
+    x = oracle.random((2, 20, 6, 40), dtype)
+    kwargs = {"bias": random_bias(40), "relu": True, "pool_first": pool_first}
+    check_pool(run, x, ceil_mode=pool_first, **kwargs)
 
 
 @pytest.mark.parametrize(("pool_first", "dtype"), [(False, jnp.float32), (True, jnp.bfloat16)])
@@ -24,17 +23,15 @@ def test_a_forward_pass_that_saves_nothing(run, pool_first, dtype):
     check_pool(run, x, save=False, bias=random_bias(96), relu=True, pool_first=pool_first)
 
 
-def test_padding_padded_channels_and_a_lopsided_window(run):
+def test_padding_odd_channels_and_a_lopsided_window(run):
     geometry = {"window_shape": (3, 2), "strides": (1, 1), "padding": ((2, 1), (1, 1))}
     x = oracle.random((4, 3, 13), jnp.float16)
-    tile = PoolTile(run=4, steps=3, stages=3)
-    check_pool(run, x, tile=tile, bias=random_bias(13), size=2, before=0, **geometry)
+    check_pool(run, x, bias=random_bias(13), size=2, before=0, **geometry)
 
 
-def test_gaps_between_windows_and_a_halo_wider_than_a_run(run):
+def test_gaps_between_windows_and_a_window_wider_than_a_run(run):
     geometry = {"window_shape": (1, 2), "strides": (2, 1), "padding": "SAME"}
-    tile = PoolTile(run=4, steps=1, stages=1)
-    check_pool(run, oracle.random((1, 4, 2, 512)), tile=tile, size=6, **geometry)
+    check_pool(run, oracle.random((1, 4, 2, 512)), size=6, **geometry)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import re
 import ml_dtypes
 import numpy as np
 
-from tests.h100.emulator.faults import NotModelled, require
+from tests.ptx.emulator.faults import NotModelled, require
 
 THREADS = 128  # in a thread block
 WARP = 32
@@ -23,6 +23,7 @@ TYPES = {
     "f16": np.dtype(np.float16),
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "f32": np.dtype(np.float32),
+    "f64": np.dtype(np.float64),
     "f16x2": BITS[4],
     "bf16x2": BITS[4],
     "f32x2": BITS[8],
@@ -116,7 +117,7 @@ class Operands:
     def _constant(self, text, dtype):
         if text in self.shared_symbols:
             number = SHARED_BASE
-        elif re.fullmatch(r"0[fF][0-9a-fA-F]{8}", text):  # the bits of a float32
+        elif re.fullmatch(r"0[fFdD][0-9a-fA-F]{8,16}", text):  # the bits of a float
             number = int(text[2:], 16)
         else:
             require(bool(re.fullmatch(r"-?\d+U?|0x\w+", text)), f"the operand {text}", NotModelled)

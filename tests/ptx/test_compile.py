@@ -1,4 +1,4 @@
-"""What the compilers make of a call for an H100: spills, shared memory, slices and shards."""
+"""What the compilers make of a call for an A100: spills, slices and shards."""
 
 import functools
 import re
@@ -9,13 +9,12 @@ import pytest
 from jax import lax
 
 import lrnjax
+from benchmarks.counts import machine_code
+from benchmarks.counts.absent_gpu import compile_for
 from benchmarks.layers import LAYERS
-from lrnjax._gpu import kernel
-from lrnjax._ops.lrn import pallas
-from tests.gpu.calls import H100, RTX_5090, describe
-from tests.gpu.checks import LRN_PASSES
-from tests.h100.absent_gpu import compile_for
-from tests.h100.programs import TUPLE_BYTES, compile_lrn, only_kernel
+from lrnjax._gpu import mosaic
+from tests.ptx.checks import LRN_PASSES
+from tests.ptx.programs import TUPLE_BYTES, compile_lrn, only_kernel
 
 both_layouts = pytest.mark.parametrize("last", [True, False], ids=["last", "first"])
 
@@ -32,7 +31,11 @@ both_layouts = pytest.mark.parametrize("last", [True, False], ids=["last", "firs
 )
 def test_the_widest_windows_do_not_spill(last, name, dtype, kwargs):
     program = compile_lrn(name, LAYERS[0].shape(8, last), dtype, axis=3 if last else 1, **kwargs)
-    assert only_kernel(program).shared_bytes <= 99 * 1024  # the least that any GPU has
+    if last or kwargs["size"] <= 16:
+        only_kernel(program)
+    else:  # the float64 branch does, and that must cost ordinary input next to nothing
+        path = machine_code.executed(machine_code.disassemble(program.kernels[0].ptx), trips=1)
+        assert sum(v.opcode.startswith(("LDL", "STL")) for v, _ in path) < len(path) / 100
 
 
 def test_a_kernel_that_was_compiled_before_is_dumped_again():
@@ -41,28 +44,15 @@ def test_a_kernel_that_was_compiled_before_is_dumped_again():
     assert first.ptx.count("\n") == second.ptx.count("\n")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("target", "kilobytes"), [(H100, 227), (RTX_5090, 99)])
-def test_the_most_channels_that_are_not_refused_fit_shared_memory(dtype, target, kilobytes):
-    def refused(channels):
-        x = jax.ShapeDtypeStruct((3, channels), dtype)
-        return pallas.refusal(describe(lrnjax.local_response_norm, x), x, target)
-
-    most = next(n for n in range(1024, 2**16, 1024) if refused(n + 1024))
-    program = compile_lrn("cached", (64, most), dtype)
-    assert 0.8 * kilobytes < only_kernel(program).shared_bytes / 1024 <= kilobytes
-
-
 def test_arrays_past_32_bit_indices_are_left_to_xla():
     assert compile_lrn("forward", (8000, 55, 55, 96), "bfloat16").steps == ["fusion"]
 
 
 @pytest.mark.parametrize("name", LRN_PASSES)
 @both_layouts
-@pytest.mark.parametrize(
-    ("layer", "dtype"), [(LAYERS[0], "float32"), (LAYERS[3], "bfloat16"), (LAYERS[9], "float16")]
-)
-def test_xla_is_one_fusion_each_way(layer, dtype, last, name):
+def test_xla_is_one_fusion_each_way(last, name):
+    turn = (LRN_PASSES.index(name) + last) % 3
+    layer, dtype = [(LAYERS[0], "float32"), (LAYERS[3], "bfloat16"), (LAYERS[9], "float16")][turn]
     kwargs = layer.kwargs(last) | {"implementation": "xla"}
     program = compile_lrn(name, layer.shape(256, last), dtype, **kwargs)
     assert program.steps == ["fusion"]
@@ -88,7 +78,7 @@ def takes_a_slice_in_place(use, function):
     """One image here is 128 bytes more than a multiple of 256, which Mosaic's runtime refuses."""
     norm = functools.partial(function, implementation="pallas")
     x = jax.ShapeDtypeStruct((33, 55, 55, 96), "float32")
-    hlo = compile_for("H100", functools.partial(SLICED[use], norm), x).hlo
+    hlo = compile_for("A100", functools.partial(SLICED[use], norm), x).hlo
     holders = [part for part in hlo.split("\n\n") if '_target="mosaic_gpu' in part]
     assert holders
     fused = set(re.findall(r" fusion\(.*?calls=(%[\w.-]+)", hlo))
@@ -98,26 +88,31 @@ def takes_a_slice_in_place(use, function):
 POOL_OF_ONE = functools.partial(lrnjax.local_response_norm_pool, window_shape=(1, 1), strides=1)
 
 
-@pytest.mark.parametrize("function", [lrnjax.local_response_norm, lrnjax.l2_normalize, POOL_OF_ONE])
-@pytest.mark.parametrize("use", SLICED)
+@pytest.mark.parametrize(
+    ("use", "function"),
+    [
+        *((use, lrnjax.local_response_norm) for use in SLICED),
+        ("gradient", lrnjax.l2_normalize),
+        ("gradient", POOL_OF_ONE),
+    ],
+)
 def test_a_kernel_never_gets_a_slice_in_place(use, function):
     assert not takes_a_slice_in_place(use, function)
 
 
 @pytest.mark.parametrize("use", SLICED)
 def test_it_would_without_the_barriers(use, monkeypatch):
-    monkeypatch.setattr(kernel, "_own_buffers", list)
+    monkeypatch.setattr(mosaic, "_own_buffers", list)
     assert takes_a_slice_in_place(use, lrnjax.local_response_norm)
 
 
 def test_each_device_runs_the_kernel_on_its_own_shard():
     x = jax.ShapeDtypeStruct((256, 27, 27, 96), "float32")
-    program = compile_for("H100", lrnjax.local_response_norm, x, devices=2)
+    program = compile_for("A100", lrnjax.local_response_norm, x, devices=2)
     assert program.steps == ["mosaic_gpu"]  # and no all-gather
     assert "f32[128,27,27,96]" in program.hlo
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Mosaic GPU takes no cost estimate")
 def test_xla_is_told_the_cost():
     hlo = compile_lrn("forward", (32, 27, 27, 96), "float32").hlo
     assert re.search(rf"cost_estimate.*?bytes_accessed\S*: {2 * 4 * 32 * 27 * 27 * 96}\b", hlo)

@@ -1,26 +1,21 @@
 """Runs one thread block: which of its threads go next, and when it has hung."""
 
-import collections
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tests.h100.emulator.bulk_copies import BulkCopies
-from tests.h100.emulator.faults import Fault, require
-from tests.h100.emulator.mbarriers import Mbarriers
-from tests.h100.emulator.registers import SHARED_BASE, THREADS, WARP, Threads
-from tests.h100.emulator.shared_memory import SharedMemory
+from tests.ptx.emulator.faults import Fault, require
+from tests.ptx.emulator.registers import THREADS, WARP, Threads
+from tests.ptx.emulator.shared_memory import SharedMemory
 
 _MAX_STEPS = 10**6  # for the threads of one runner; far more than any kernel takes
-_BARRIERS = 16
 
 
 class Schedule(NamedTuple):
     """What a GPU leaves open. A right kernel gives the same bits under every schedule."""
 
     warps: tuple[int, ...] | None  # the first that can go on runs until it waits; None: all in step
-    late_copies: bool
-    garbage: Literal["nan", "small", "random"]  # in fresh registers and shared memory
+    garbage: Literal["nan", "random"]  # in fresh registers
 
 
 class ThreadBlock:
@@ -30,26 +25,21 @@ class ThreadBlock:
         self.device = device
         self.schedule = schedule
         self.random = np.random.default_rng(index)
-        self.shared = SharedMemory(self.garbage(SHARED_BASE + shared_bytes))
-        self.mbarriers = Mbarriers(self.shared)
-        self.copies = BulkCopies(device, self.shared, self.mbarriers, late=schedule.late_copies)
-        self.at_barrier = collections.Counter()  # threads, by the barrier's name
+        self.shared = SharedMemory(shared_bytes)
+        self.at_barrier = 0  # threads
 
     def garbage(self, size):
         if self.schedule.garbage == "nan":
             return np.full(size, 255, np.uint8)
-        # Small bytes pass for the taps that won a pooling window.
-        end = 9 if self.schedule.garbage == "small" else 256
-        return self.random.integers(0, end, size, np.uint8)
+        return self.random.integers(0, 256, size, np.uint8)
 
-    def arrive_at_barrier(self, name, threads):
+    def arrive_at_barrier(self, threads):
         """Returns a function that says whether every thread has arrived."""
-        require(name < _BARRIERS, "no such barrier")
         epoch = self.shared.epoch
-        self.at_barrier[name] += threads
-        if self.at_barrier[name] == THREADS:
-            self.at_barrier.clear()
-            self.shared.pass_barrier()
+        self.at_barrier += threads
+        if self.at_barrier == THREADS:
+            self.at_barrier = 0
+            self.shared.epoch += 1
         return lambda: self.shared.epoch > epoch
 
     def run(self):
@@ -59,9 +49,7 @@ class ThreadBlock:
         runners = [_Runner(Threads(self, group), self.kernel.steps) for group in groups]
         try:
             while any(runner.ready or runner.waiting for runner in runners):
-                if not any(runner.run() for runner in runners):
-                    require(self.mbarriers.finish_an_awaited_copy(), "deadlock")
-            self.shared.require_no_copy_in_flight()
+                require(any(runner.run() for runner in runners), "deadlock")
         except Fault as fault:
             fault.add_note(f"in thread block {self.index}, with {self.schedule}")
             raise

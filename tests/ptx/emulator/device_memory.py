@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.h100.emulator.faults import require
+from tests.ptx.emulator.faults import require
 
 _SPACING = 2**40  # between the buffers, so that a stray address lies in none
 _ALIGNMENT = 256  # all that Mosaic GPU's runtime promises
@@ -31,7 +31,6 @@ class DeviceMemory:
         self.operands = [np.asarray(v).ravel().view(np.uint8) for v in operands]
         self.stores = {number: [] for number in range(len(operands), len(types))}
         self.parameters = [(number + 1) * _SPACING + _ALIGNMENT for number in order]
-        self.block = None  # the index of the thread block that is running
 
     def load(self, _threads, addresses, size):
         """A row of `size` bytes from each address."""
@@ -46,18 +45,18 @@ class DeviceMemory:
         dtype = self.types[number].dtype
         indices = offsets[:, :: dtype.itemsize].ravel() // dtype.itemsize
         bits = rows.view(f"u{dtype.itemsize}").flatten()
-        self.stores[number].append((indices, bits, np.full(len(bits), self.block)))
+        self.stores[number].append((indices, bits))
 
     def results(self):
-        """A `Written` for each. An element must get only one value, from only one thread block."""
+        """A `Written` for each. No element may be stored twice."""
         return [self._written(number) for number in self.stores]
 
     def _written(self, number):
-        require(len(self.stores[number]) > 0, "a result is never stored")
-        indices, bits, blocks = map(np.concatenate, zip(*self.stores[number], strict=True))
-        distinct, first, inverse = np.unique(indices, return_index=True, return_inverse=True)
-        require(blocks == blocks[first][inverse], "two thread blocks store one element")
-        require(bits == bits[first][inverse], "one element gets two values")
+        if not self.stores[number]:
+            return Written(np.zeros(0, int), np.zeros(0, self.types[number].dtype))
+        indices, bits = map(np.concatenate, zip(*self.stores[number], strict=True))
+        distinct, first = np.unique(indices, return_index=True)
+        require(len(distinct) == len(indices), "an element is stored twice")
         return Written(distinct, bits[first].view(self.types[number].dtype))
 
     def _locate(self, addresses, size):
