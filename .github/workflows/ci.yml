@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        check: [lint, oldest, newest, sanitize, clang, h100, parity, packaging]
+        check: [lint, oldest, newest, sanitize, ptx, parity, packaging]
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
