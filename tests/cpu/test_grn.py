@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("on_cpu", "x64")
     ("shape", "axis", "masked", "dtype"),
     [
         pytest.param((3, 81, 37), 2, True, "float16", id="whole images"),
-        pytest.param((2, 5, 2100), 1, False, "float32", id="whole images, channels first"),
+        pytest.param((2, 3, 4300), 1, False, "float32", id="whole images, channels first"),
         pytest.param((1, 529, 131), 2, False, "float32", id="threads share an image"),
         pytest.param((1, 131, 529), 1, True, "bfloat16", id="threads share it, channels first"),
         pytest.param((2, 70, 19), 2, False, "float64", id="float64"),
