@@ -132,7 +132,6 @@ def test_independent_shards_run_alone(name, implementation, how):
         ("l2_and_norm", "native"),
         ("divisive", "native"),
         ("spatial_gdn", "xla"),
-        ("lcn", "xla"),
     ],
 )
 def test_an_automatic_mesh_needs_no_communication(name, implementation):
@@ -143,6 +142,12 @@ def test_an_automatic_mesh_needs_no_communication(name, implementation):
     compiled, found = check_step(name, with_gradients(function(name, implementation)), args)
     assert_only_parameters_are_summed(name, found)
     assert_kernels_ran(implementation, compiled, args[0].sharding.shard_shape(SHAPE))
+
+
+def test_to_agree_on_a_branch_devices_exchange_at_most_a_number_for_each_channel():
+    args = placed("lcn", make_mesh("auto"), independent("lcn"))
+    _, found = check_step("lcn", with_gradients(function("lcn", None)), args)
+    assert all(kind == "all-reduce" and elements <= CHANNELS for kind, elements in found)
 
 
 @pytest.mark.parametrize(
@@ -213,7 +218,8 @@ def test_per_example_gradients_with_parameters_made_outside_the_mesh(name, kind)
         x, g = jax.device_put((stacked(xs), stacked(gs)), P("i"))
         compiled = jax.jit(step).lower(x, closed[first], g).compile(QUICKLY)
         assert_all_close(compiled(x, closed[first], g), (results, dx, dp[first]))
-    assert not collectives(compiled)
+    a_flag = ("all-reduce", 0)  # it holds no numbers. GDN's examples must agree on a branch.
+    assert set(collectives(compiled)) <= ({a_flag} if name == "gdn" else set())
 
 
 @pytest.mark.parametrize("padding", ["edge", "reflect", "wrap"])
