@@ -33,7 +33,7 @@ T = TypeVar("T")
 Tangents = dict[str, jax.Array]  # of the arguments that vary, by name
 
 _SHARE_OF_RANGE = 0.7  # of the dtype's exponents, that `gain / scale` may take in the fast form
-_MOST_PIECES = 16
+_MOST_PIECES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +139,8 @@ def _checked_gain(call: GDN, x: jax.Array, scale: jax.Array) -> jax.Array:
 def _gamma_may_overflow(call: GDN, x: jax.Array, sums: jax.Array) -> jax.Array:
     """Whether the lift might make gamma's gradient, `Σ energy * dscale`, infinite."""
     call, x, sums = lax.stop_gradient((call, x, sums))
-    energy, lift = _energy(abs(x).max(), call.alpha), _lift(x)
+    largest = jnp.maximum(x.max(), -x.min())  # XLA would store `abs(x)`
+    energy, lift = _energy(largest, call.alpha), _lift(x)
 
     def with_large_energy() -> jax.Array:
         scale = call.beta + sums
