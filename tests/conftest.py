@@ -29,7 +29,7 @@ def needs_native():
 def _runs_on_the_default_device(name):
     if name == "pallas":
         major = str(getattr(jax.devices()[0], "compute_capability", "")).partition(".")[0]
-        return major.isdigit() and int(major) >= 8 and jax.__version_info__ >= (0, 12)
+        return major.isdigit() and int(major) >= 8 and jax.__version_info__ >= (0, 11, 2)
     return name != "native" or jax.default_backend() == "cpu"
 
 

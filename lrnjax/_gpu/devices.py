@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from lrnjax._core.op import Target
 from lrnjax._gpu import mosaic
 
-_OLDEST_JAX = (0, 12)
+_OLDEST_JAX = (0, 11, 2)
 _OLDEST_GPU, _HOPPER = (8, 0), (9, 0)
 _NAMES_FROM_HOPPER_ON = r"\b(G?[HB]\d+0|RTX 50[5-9]0|Blackwell)\b"  # for an abstract device
 _FEWEST_ELEMENTS = 2**14  # with fewer, launches are all the time, and XLA can fuse its own away
@@ -27,7 +27,7 @@ def refusal(x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     if target.platform != "cuda":
         return f"it needs an NVIDIA GPU, and this call is for {target.platform}"
     if jax.__version_info__ < _OLDEST_JAX:
-        return f"it needs jax 0.12 or newer, and this is {jax.__version__}"
+        return f"it needs jax 0.11.2 or newer, and this is {jax.__version__}"
     if reason := _architecture_refusal(target):
         return reason
     if x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):

@@ -18,6 +18,7 @@ from jax.extend.backend import get_default_device
 from lrnjax._core.jax_compat import like
 
 BLOCK = 128  # threads in a thread block
+_HAS_COSTS_AND_READ_ONLY_REFS = jax.__version_info__ >= (0, 12)
 
 
 def known_device_kind() -> str:
@@ -53,6 +54,8 @@ def launch(
 
     arrays: list[Any] = [*operands, *results]
     moved = sum(math.prod(v.shape) * v.dtype.itemsize for v in arrays)
+    cost = pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=moved)
+    with_cost: Any = {"cost_estimate": cost} if _HAS_COSTS_AND_READ_ONLY_REFS else {}
     run = plgpu.kernel(
         kernel,
         out_type=tuple(like(operands[0], [math.prod(v.shape)], v.dtype) for v in results),
@@ -66,7 +69,7 @@ def launch(
             unsafe_no_auto_barriers=True,
             reduction_scratch_bytes=0,
         ),
-        cost_estimate=pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=moved),
+        **with_cost,
     )
     flat = _own_buffers(run(*_own_buffers([v.ravel() for v in operands])))
     return [v.reshape(result.shape) for v, result in zip(flat, results, strict=True)]
@@ -92,7 +95,8 @@ def ptx(
 
     def emit(*values: Any) -> Any:
         types = [utils.dtype_to_ir_type(dtype) for dtype in results]
-        return utils.inline_ptx(text, *values, result_types=types, convergent=collective)
+        options: Any = {"has_side_effects": not results, "convergent": collective}
+        return utils.inline_ptx(text, *values, result_types=types, **options)
 
     return _inline(emit, values, results)
 
@@ -149,7 +153,7 @@ def store(
         bits = _elements(llvm.bitcast(ir.VectorType.get([words], word), packed))
         names = ", ".join(f"${i + 1}" for i in range(words))
         text = f"st.{space}{suffix} [$0], {{{names}}};"
-        return utils.inline_ptx(text, address, *bits, predicate=where)
+        return utils.inline_ptx(text, address, *bits, predicate=where, has_side_effects=True)
 
     _inline(emit, [ref, index, where, *values], [])
 
@@ -193,10 +197,11 @@ def _inline(emit: Callable[..., Any], arguments: Sequence[Any], dtypes: Sequence
     def run(_context: Any, *arguments: Any) -> Any:
         values = (v.registers.item() if isinstance(v, FragmentedArray) else v for v in arguments)
         signed = ({"i": True, "b": False}.get(np.dtype(dtype).kind) for dtype in dtypes)
-        pairs = zip(emit(*values), signed, strict=True)
+        pairs = zip(emit(*values) or (), signed, strict=True)
         return [FragmentedArray.splat(v, (), is_signed=s) for v, s in pairs]
 
     scalar = plgpu.Layout.WG_SPLAT(())
-    types = [plgpu.RefType(write=not dtypes) if v.ndim else scalar for v in arguments]
+    access: Any = {"write": not dtypes} if _HAS_COSTS_AND_READ_ONLY_REFS else {}
+    types = [plgpu.RefType(**access) if v.ndim else scalar for v in arguments]
     results = [plgpu.ShapeDtypeStruct((), dtype, layout=scalar) for dtype in dtypes]
     return plgpu.inline_mgpu(arg_types=types, return_type=results)(run)(*arguments)

@@ -32,11 +32,12 @@ def store(
 
 def shuffle(v: jax.Array, mode: Literal["up", "down", "bfly"], distance: int) -> jax.Array:
     """`v` of the lane `distance` before or after this one, or of the lane `lane ^ distance`."""
-    limits = f"{distance}, {0 if mode == 'up' else WARP - 1}, -1"
-    text = f"shfl.sync.{mode}.b32 $0, $1, {limits};"
     if v.dtype == np.float64:
-        halves = " ".join(f"shfl.sync.{mode}.b32 {h}, {h}, {limits};" for h in ("lo", "hi"))
-        text = f"{{ .reg .b32 lo, hi; mov.b64 {{lo, hi}}, $1; {halves} mov.b64 $0, {{lo, hi}}; }}"
+        bits = lax.bitcast_convert_type(v, np.int64)
+        high, low = (shuffle(half.astype(np.int32), mode, distance) for half in (bits >> 32, bits))
+        bits = (high.astype(np.int64) << 32) | (low.astype(np.int64) & (2**32 - 1))
+        return lax.bitcast_convert_type(bits, np.float64)
+    text = f"shfl.sync.{mode}.b32 $0, $1, {distance}, {0 if mode == 'up' else WARP - 1}, -1;"
     return mosaic.ptx(text, v, results=[v.dtype], collective=True)[0]
 
 

@@ -143,9 +143,9 @@ def test_where_it_does_not_pay_it_runs_only_if_named(call, reason):
 
 
 def test_old_jax_is_refused(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
     assert pick().name == "xla"
-    with pytest.raises(ValueError, match=r"needs jax 0\.12"):
+    with pytest.raises(ValueError, match=r"needs jax 0\.11\.2"):
         pick("pallas")
 
 

@@ -90,6 +90,16 @@ def test_cuda_12_6_assembles_them_for_an_h100(monkeypatch):
         assert re.search(r"\.version (\S+)", ptx)[1] == "8.5"  # the newest that it knows
 
 
+def check_with_the_oldest_jax():
+    assert jax.__version__ == "0.11.2"
+    check_architecture("L4")
+
+
+def test_the_oldest_jax_compiles_them(monkeypatch):
+    monkeypatch.syspath_prepend(pathlib.Path(sys.prefix, "jax-0.11.2"))  # from `.ci/run ptx`
+    in_a_new_process(check_with_the_oldest_jax)
+
+
 def compile_ahead_of_time(gpu):
     """With nothing patched. Returns what `None` and what `"pallas"` gave."""
     x = jax.ShapeDtypeStruct((32, 27, 27, 96), "float32")
