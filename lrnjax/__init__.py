@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from lrnjax import _cpu as _cpu  # registers the kernels, which a stored executable needs
 from lrnjax import conventions as conventions
-from lrnjax._choice import choose_implementation as choose_implementation
 from lrnjax._core.dispatch import Choice as Choice
 from lrnjax._core.dispatch import prefer_implementation as prefer_implementation
 from lrnjax._core.op import Implementation as Implementation
-from lrnjax._gaussian import gaussian_weights as gaussian_weights
+from lrnjax._math.gaussian import gaussian_weights as gaussian_weights
+from lrnjax._ops.choice import choose_implementation as choose_implementation
 from lrnjax._ops.gdn.api import generalized_divisive_norm as generalized_divisive_norm
 from lrnjax._ops.grn.api import global_response_norm as global_response_norm
 from lrnjax._ops.l2.api import l2_normalize as l2_normalize

@@ -21,9 +21,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from lrnjax import _cpu
-from lrnjax._choice import FUNCTIONS, choose_implementation
 from lrnjax._core import autodiff, compare, jax_compat
 from lrnjax._core.dispatch import Choice
+from lrnjax._ops.choice import FUNCTIONS, choose_implementation
 
 _CHANNELS, _SIDE = 96, 27
 _DTYPES = ("float32", "bfloat16", "float16")

@@ -13,10 +13,10 @@ from jax.typing import DTypeLike
 from lrnjax._core import checks
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.op import Implementation
-from lrnjax._core.padding import Padding
 from lrnjax._layers import calls, settings, stored
 from lrnjax._layers.nnx_base import Layer, check_num_features
 from lrnjax._layers.types import DivisiveLearnable, Flag, Initializer, LRNLearnable, Weights
+from lrnjax._math.padding import Padding
 from lrnjax._ops.lrn.api import Reduction
 from lrnjax._ops.pool.api import Padding as PoolPadding
 

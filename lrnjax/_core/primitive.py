@@ -22,7 +22,7 @@ import jax
 
 from lrnjax._core import jax_compat, sharding
 from lrnjax._core.dispatch import Request, choose, differentiable_backend
-from lrnjax._core.numerics import widen
+from lrnjax._core.dtypes import widen
 from lrnjax._core.op import Backend, Kernel, Op, Residuals, Target
 
 Step = Literal["value", "forward", "backward", "tangent"]

@@ -11,9 +11,10 @@ import numpy as np
 
 from lrnjax._core import checks
 from lrnjax._core.checks import ArrayLike
-from lrnjax._core.numerics import along_axis, statistic_dtype
+from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._layers import stored
 from lrnjax._layers.stored import Variables
+from lrnjax._math.elementwise import along_axis
 from lrnjax._ops.gdn.api import generalized_divisive_norm
 from lrnjax._ops.grn.api import global_response_norm
 from lrnjax._ops.l2.api import l2_normalize

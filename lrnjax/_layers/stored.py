@@ -18,7 +18,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from lrnjax._core import checks
-from lrnjax._core.numerics import widen
+from lrnjax._core.dtypes import widen
 
 Variables: TypeAlias = Mapping[str, jax.Array]
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lrnjax._core.mixing import mix_axis
 from lrnjax._core.op import Target
+from lrnjax._math.mixing import mix_axis
 from lrnjax._math.stencil import Stencil, Window
 
 _MATRIX_COST_IN_ROWS = 64  # building the matrix takes as long as multiplying this many rows by it

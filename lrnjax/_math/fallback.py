@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lrnjax._core.numerics import widen
+from lrnjax._core.dtypes import widen
 from lrnjax._core.op import Target
 from lrnjax._math import ranges
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lrnjax._core.numerics import one_if_zero
 from lrnjax._core.op import Target
 from lrnjax._math import packed, ranges
+from lrnjax._math.elementwise import one_if_zero
 from lrnjax._math.wide import Wide
 
 

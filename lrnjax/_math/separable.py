@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from lrnjax._core import jax_compat
-from lrnjax._core.numerics import along_axis
-from lrnjax._core.padding import Padding, fold, pad
-from lrnjax._core.taps import centred_reach, window_sum
+from lrnjax._math.elementwise import along_axis
+from lrnjax._math.padding import Padding, fold, pad
+from lrnjax._math.slices import centred_reach, sliced_sum
 
 T = TypeVar("T")
 Term = Callable[..., jax.Array]
@@ -69,12 +69,12 @@ class SeparableWindow:
         return functools.reduce(self.crop, self.axes[: self.axes.index(axis)], v)
 
     def mean(self, axis: int, *padded: jax.Array, term: Term = lambda v: v) -> jax.Array:
-        """That of `term` over the taps along `axis`, as in `window_sum`."""
+        """That of `term` over the taps along `axis`, as in `sliced_sum`."""
         weights = self.weights[self.axes.index(axis)]
         if self.padding != "ignore":
-            return self.stored(window_sum(weights, [axis], *padded, term=term))
+            return self.stored(sliced_sum(weights, [axis], *padded, term=term))
         inside = self._inside(self.crop(padded[0], axis), axis)
-        total = window_sum(weights, [axis], inside, *padded, term=lambda i, *v: i * term(*v))
+        total = sliced_sum(weights, [axis], inside, *padded, term=lambda i, *v: i * term(*v))
         return self.stored(total * self._border_factor(inside, axis))
 
     def blurred(self, v: jax.Array) -> jax.Array:
@@ -105,7 +105,7 @@ class SeparableWindow:
     def mirrored_sum(self, axis: int, *padded: jax.Array, term: Term = lambda v: v) -> jax.Array:
         """That of `term` over the windows that hold each element, along `axis`."""
         weights = jnp.flip(self.weights[self.axes.index(axis)])
-        return self.stored(window_sum(weights, [axis], *padded, term=term))
+        return self.stored(sliced_sum(weights, [axis], *padded, term=term))
 
     def gathered(self, g: jax.Array, like: jax.Array) -> jax.Array:
         """Adds up the gradients of each element's copies in `extended(like)`."""
@@ -118,4 +118,4 @@ class SeparableWindow:
 
     def _border_factor(self, inside: jax.Array, axis: int) -> jax.Array:
         """What makes the weights inside the array sum to 1."""
-        return self.stored(1 / window_sum(self.weights[self.axes.index(axis)], [axis], inside))
+        return self.stored(1 / sliced_sum(self.weights[self.axes.index(axis)], [axis], inside))

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lrnjax._core.padding import Padding, pad
+from lrnjax._math.padding import Padding, pad
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lrnjax._math.elementwise import inverse_power
+
 _LARGEST_EXPONENT = 2**20
 _EXPONENT_OF_ZERO = -(2**24)  # so low that any other number outweighs it in a sum
 _SLACK = 24  # the bits by which a product of a few mantissas may stray from 1
@@ -73,18 +75,6 @@ class Wide:
         rest = jnp.clip(self.exponent - 2 * half, -near - 1, near + 1)
         step = power_of_two(half, dtype)
         return v * step * step * (self.mantissa * power_of_two(rest, dtype))
-
-
-def inverse_power(v: jax.Array, beta: float | jax.Array) -> jax.Array:
-    """`v**-beta` in floats."""
-    match beta:  # the usual powers are several times faster as roots
-        case float(0.75):
-            return lax.rsqrt(lax.sqrt(v)) ** 3
-        case float(0.5):
-            return lax.rsqrt(v)
-        case float(1.0):
-            return 1 / v
-    return v**-beta
 
 
 def _power(mantissa: jax.Array, exponent: jax.Array, power: jax.Array) -> tuple[jax.Array, ...]:

@@ -10,6 +10,7 @@ from jax import lax
 from lrnjax._core.op import Target
 from lrnjax._math import banded
 from lrnjax._math.convolution import convolve
+from lrnjax._math.slices import sliced_sum
 from lrnjax._math.stencil import Stencil, Window
 
 MOST_SLICES = 49  # a slice for each of more taps takes too long to compile
@@ -26,7 +27,7 @@ def window_sum(v: jax.Array, stencil: Stencil, target: Target) -> jax.Array:
         return banded.banded_sum(v, stencil)
     if stencil.taps > MOST_SLICES:
         return convolve(v, stencil, target)
-    return stencil.add(stencil.shifts(v))
+    return sliced_sum(stencil.weights, [w.axis for w in stencil.windows], stencil.extend(v))
 
 
 def takes_banded(stencil: Stencil, shape: tuple[int, ...], target: Target) -> bool:

@@ -10,9 +10,9 @@ import pytest
 
 import lrnjax
 from lrnjax import _cpu
-from lrnjax._choice import FUNCTIONS
 from lrnjax._core import dispatch
 from lrnjax._core.op import Missing
+from lrnjax._ops.choice import FUNCTIONS
 from tests.support import run_python
 
 X = jax.ShapeDtypeStruct((4, 30, 30, 32), "float32")

@@ -14,8 +14,8 @@ from benchmarks.layers import LAYERS, POOL_LAYERS
 from lrnjax._core import first_use
 from lrnjax._core.dispatch import Request, choose
 from lrnjax._core.op import Target
-from lrnjax._core.padding import Padding
 from lrnjax._gpu import mosaic
+from lrnjax._math.padding import Padding
 from lrnjax._ops.l2.op import L2
 from lrnjax._ops.lrn.op import LRN, Window
 from tests.gpu.calls import A100, H100, describe

@@ -10,7 +10,7 @@ import pytest
 
 import lrnjax
 from lrnjax import generalized_divisive_norm as gdn
-from lrnjax._core import taps
+from lrnjax._math import slices
 from lrnjax._ops.gdn import formula
 from tests import oracle
 from tests.family import QUICKLY, run
@@ -216,7 +216,7 @@ def test_layouts_and_windows(shape, gamma, dtype, options):
 
 
 def test_one_window_for_every_channel_in_bfloat16(monkeypatch):
-    monkeypatch.setattr(taps, "_MOST_UNROLLED", 2)  # as for a window with too many taps to unroll
+    monkeypatch.setattr(slices, "_MOST_UNROLLED", 2)  # as for a window with too many taps to unroll
     point, step = arguments((1, 7, 6, 3), (3, 2, 1, 1), dtype=jnp.bfloat16), with_gradients(**GDN1)
     check(step, point, GDN1)
     huge = point["x"] * jnp.bfloat16(1e30)

@@ -10,7 +10,7 @@ from scipy import ndimage
 
 import lrnjax
 from lrnjax import local_contrast_norm as lcn
-from lrnjax._core import taps
+from lrnjax._math import slices
 from lrnjax._ops.lcn import formula
 from tests import oracle
 from tests.family import QUICKLY, run
@@ -213,7 +213,7 @@ def test_layouts_and_windows(shape, dtype, options):
 
 
 def test_a_window_with_too_many_taps_to_unroll_in_bfloat16(monkeypatch):
-    monkeypatch.setattr(taps, "_MOST_UNROLLED", 2)
+    monkeypatch.setattr(slices, "_MOST_UNROLLED", 2)
     options = {"size": 5, "axis": 0, "sigma": 2, "padding": "edge"}
     check(with_gradients(**options), options, {"x": oracle.random(13, jnp.bfloat16)})
 

@@ -12,9 +12,9 @@ import numpy as np
 from lrnjax._core import checks
 from lrnjax._core.checks import ArrayLike
 from lrnjax._core.dispatch import make_request
-from lrnjax._core.numerics import statistic_dtype
+from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Constant
-from lrnjax._core.padding import Padding
+from lrnjax._math.padding import Padding
 from lrnjax._math.pieces import map_shards
 from lrnjax._ops.gdn import formula
 from lrnjax._ops.gdn.formula import GDN

@@ -20,13 +20,14 @@ import numpy as np
 from jax import lax
 
 from lrnjax._core import jax_compat
-from lrnjax._core.mixing import mix_axis
-from lrnjax._core.numerics import along_axis, one_if_zero, widen
+from lrnjax._core.dtypes import widen
 from lrnjax._core.op import Constant, Pytree
-from lrnjax._core.padding import Padding, fold, pad
-from lrnjax._core.taps import centred_reach, slice_from, window_sum
+from lrnjax._math.elementwise import along_axis, inverse_power, one_if_zero
 from lrnjax._math.fallback import any_in_batch, has_nan, nan_unless, recomputed, redo_if
+from lrnjax._math.mixing import mix_axis
+from lrnjax._math.padding import Padding, fold, pad
 from lrnjax._math.pieces import count_pieces, map_pieces
+from lrnjax._math.slices import centred_reach, slice_from, sliced_sum
 from lrnjax._math.wide import Wide
 
 T = TypeVar("T")
@@ -188,18 +189,7 @@ def _energy_slope(x: jax.Array, alpha: Constant) -> jax.Array:
 
 def _gain(scale: jax.Array, exponent: Constant) -> jax.Array:
     """`scale**-exponent`, and 0 where the scale is 0."""
-    s = one_if_zero(scale)
-    match exponent:
-        case float(0.5):
-            gain = lax.rsqrt(s)
-        case float(-0.5):
-            gain = lax.sqrt(s)
-        case float(1.0):
-            gain = 1 / s
-        case float(-1.0):
-            gain = s
-        case _:
-            gain = s**-exponent
+    gain = inverse_power(one_if_zero(scale), exponent)
     return jnp.where(scale == 0, 0 * scale, gain)  # a plain 0 would hide a NaN from autodiff
 
 
@@ -243,7 +233,7 @@ def _mix(call: GDN, v: jax.Array, gamma: jax.Array) -> jax.Array:
     if not call.window_axes:
         return mix_axis(v, gamma, call.axis, call.precision)
     if call.depthwise:
-        return window_sum(gamma, call.window_axes, pad(v, call.reach, call.padding))
+        return sliced_sum(gamma, call.window_axes, pad(v, call.reach, call.padding))
     return _convolution(call, v, gamma)
 
 

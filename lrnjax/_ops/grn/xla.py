@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lrnjax._core.numerics import along_axis, one_if_zero
 from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._math import ranges
+from lrnjax._math.elementwise import along_axis, one_if_zero
 from lrnjax._math.norm import Norm, factor_for, is_gpu, norm_of, restored
 from lrnjax._ops.grn.op import GRN
 

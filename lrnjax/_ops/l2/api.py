@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from lrnjax._core import autodiff, checks
 from lrnjax._core.checks import ArrayLike, Ints
-from lrnjax._core.numerics import statistic_dtype
+from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Implementation
 from lrnjax._ops.l2.op import L2
 

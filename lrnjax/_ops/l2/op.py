@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from lrnjax._core.numerics import statistic_dtype
+from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Backend, Op
 
 

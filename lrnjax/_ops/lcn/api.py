@@ -12,9 +12,9 @@ import numpy as np
 from lrnjax._core import checks, jax_compat
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.dispatch import make_request
-from lrnjax._core.numerics import statistic_dtype
-from lrnjax._core.padding import Padding
-from lrnjax._gaussian import MOST_WEIGHTS, check_sigma, entries
+from lrnjax._core.dtypes import statistic_dtype
+from lrnjax._math.gaussian import MOST_WEIGHTS, check_sigma, entries
+from lrnjax._math.padding import Padding
 from lrnjax._math.pieces import map_shards
 from lrnjax._ops.lcn import formula
 from lrnjax._ops.lcn.formula import LCN, Variance

@@ -25,11 +25,12 @@ import numpy as np
 from jax import lax
 
 from lrnjax._core import jax_compat
-from lrnjax._core.numerics import one_if_zero, widen
+from lrnjax._core.dtypes import widen
 from lrnjax._core.op import Constant, Pytree
-from lrnjax._core.padding import Padding
-from lrnjax._gaussian import NARROWEST, gaussian_weights
+from lrnjax._math.elementwise import one_if_zero
 from lrnjax._math.fallback import has_nan, nan_unless, recomputed, redo_if
+from lrnjax._math.gaussian import NARROWEST, gaussian_weights
+from lrnjax._math.padding import Padding
 from lrnjax._math.pieces import count_pieces, map_pieces
 from lrnjax._math.separable import SeparableWindow
 

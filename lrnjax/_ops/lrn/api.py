@@ -10,7 +10,7 @@ import jax
 
 from lrnjax._core import autodiff, checks
 from lrnjax._core.checks import ArrayLike, Ints
-from lrnjax._core.numerics import statistic_dtype
+from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Implementation
 from lrnjax._ops.lrn.op import LRN, Window
 

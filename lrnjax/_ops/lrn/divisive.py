@@ -11,9 +11,9 @@ import jax.numpy as jnp
 
 from lrnjax._core import autodiff, checks, sharding
 from lrnjax._core.checks import ArrayLike, Ints
-from lrnjax._core.numerics import statistic_dtype
+from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Implementation
-from lrnjax._core.padding import Padding, fold
+from lrnjax._math.padding import Padding, fold
 from lrnjax._ops.lrn.op import LRN, Window
 
 

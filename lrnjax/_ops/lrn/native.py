@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from lrnjax import _cpu
-from lrnjax._core.numerics import statistic_dtype
+from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._math import banded
 from lrnjax._ops.lrn import padding

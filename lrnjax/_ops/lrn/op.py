@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from lrnjax._core.numerics import statistic_dtype
+from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Backend, Constant, Op
-from lrnjax._core.padding import Padding
+from lrnjax._math.padding import Padding
 from lrnjax._math.stencil import Stencil
 from lrnjax._math.stencil import Window as Window
 

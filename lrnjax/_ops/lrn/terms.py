@@ -5,9 +5,8 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from lrnjax._core.numerics import one_if_zero
 from lrnjax._core.op import Constant, Gradients
-from lrnjax._math.wide import inverse_power
+from lrnjax._math.elementwise import inverse_power, one_if_zero
 from lrnjax._ops.lrn.op import LRN
 
 

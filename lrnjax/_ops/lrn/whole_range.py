@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lrnjax._core.numerics import one_if_zero
 from lrnjax._core.op import Constant, Gradients
+from lrnjax._math.elementwise import one_if_zero
 from lrnjax._math.wide import Wide, exponent_of, power_of_two
 from lrnjax._ops.lrn.op import LRN
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from lrnjax._core import autodiff, checks
 from lrnjax._core.checks import ArrayLike, Ints
-from lrnjax._core.numerics import statistic_dtype
+from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Implementation
 from lrnjax._ops.lrn.api import Reduction, make_lrn_op
 from lrnjax._ops.pool.op import Pool, PoolWindow

@@ -21,7 +21,7 @@ import numpy as np
 from jax import lax
 
 from lrnjax._core.op import Target
-from lrnjax._core.padding import pad
+from lrnjax._math.padding import pad
 from lrnjax._math.ranges import is_differentiated
 from lrnjax._ops.pool.op import PoolWindow, winner_dtype
 

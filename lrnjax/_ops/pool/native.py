@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from lrnjax import _cpu
-from lrnjax._core.numerics import statistic_dtype
+from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._ops.pool.op import Pool, PoolWindow
 

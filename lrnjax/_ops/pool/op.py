@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from lrnjax._core.numerics import statistic_dtype
+from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Backend, Op
 from lrnjax._ops.lrn.op import LRN
 

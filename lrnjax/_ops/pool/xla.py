@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from lrnjax._core import jax_compat
-from lrnjax._core.numerics import along_axis
 from lrnjax._core.op import Backend, Gradients, Residuals, Target
+from lrnjax._math.elementwise import along_axis
 from lrnjax._math.ranges import is_differentiated
 from lrnjax._ops.lrn import xla as lrn_xla
 from lrnjax._ops.pool.max_pool import max_pool, unpool

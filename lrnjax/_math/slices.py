@@ -28,7 +28,7 @@ def slice_from(v: jax.Array, start: jax.Array, size: int, axis: int) -> jax.Arra
     return lax.dynamic_slice_in_dim(v, start, size, axis)
 
 
-def window_sum(
+def sliced_sum(
     weights: jax.Array,
     axes: Sequence[int],
     *padded: jax.Array,
@@ -48,7 +48,7 @@ def window_sum(
         def one_tap(tap: int) -> jax.Array:
             slices = [lax.slice_in_dim(v, tap, tap + length, axis=axis) for v in arrays]
             weight = lax.index_in_dim(weights, tap, keepdims=False)
-            return window_sum(weight, axes[1:], *slices, term=term)
+            return sliced_sum(weight, axes[1:], *slices, term=term)
 
         return functools.reduce(jnp.add, map(one_tap, range(len(weights))))
 

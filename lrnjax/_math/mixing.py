@@ -1,4 +1,4 @@
-"""A matrix product along one axis, for GDN and for `divisive_norm`'s banded form."""
+"""A matrix product along one axis."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Arithmetic that several operators share, safe at 0 and at overflow.
+"""Arithmetic that is safe at 0.
 
 Each guard replaces a bad input as well as its result, so that derivatives stay finite too.
 """
@@ -7,17 +7,9 @@ from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-
-def statistic_dtype(dtype: np.dtype) -> np.dtype:
-    """The type that sums are computed and cached in: at least float32."""
-    return np.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
-
-
-def widen(x: jax.Array) -> jax.Array:
-    return x.astype(statistic_dtype(x.dtype))
+from lrnjax._core.op import Constant
 
 
 def one_if_zero(v: jax.Array) -> jax.Array:
@@ -28,3 +20,19 @@ def one_if_zero(v: jax.Array) -> jax.Array:
 def along_axis(vector: jax.Array, x: jax.Array, axis: int) -> jax.Array:
     """`vector`, with axes of length 1 added so that it lies along the negative `axis` of `x`."""
     return lax.expand_dims(vector, [a for a in range(-x.ndim, 0) if a != axis])
+
+
+def inverse_power(v: jax.Array, beta: Constant) -> jax.Array:
+    """`v**-beta`."""
+    match beta:  # the usual powers are several times faster as roots
+        case float(0.75):
+            return lax.rsqrt(lax.sqrt(v)) ** 3
+        case float(0.5):
+            return lax.rsqrt(v)
+        case float(-0.5):
+            return lax.sqrt(v)
+        case float(1.0):
+            return 1 / v
+        case float(-1.0):
+            return v
+    return v**-beta

@@ -1,4 +1,4 @@
-"""A Gaussian window for `divisive_norm`."""
+"""A Gaussian window."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from lrnjax._core import checks, jax_compat
 from lrnjax._core.checks import ArrayLike, Ints
-from lrnjax._core.numerics import statistic_dtype
+from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Constant
 
 # Below this, every weight but the centre's is exactly 0, even in float64.
