@@ -83,13 +83,13 @@ def _kernel_runs(case: _Case, x: jax.Array, kernel: str) -> bool:
 def _faults(case: _Case, kernel: str, device: Any) -> Iterator[str]:
     """What goes wrong in `kernel`, for each dtype and instruction set."""
     x = jax.ShapeDtypeStruct(case.shape(2), "float32")
-    op = autodiff.describe(FUNCTIONS[case.function], x, case.parameters | case.settings)
-    example = compare.make_example(op, x.shape, device)
+    backends, op = autodiff.describe(FUNCTIONS[case.function], x, case.parameters | case.settings)
+    example = compare.make_example(backends["xla"], op, x.shape, device)
     cache = case.settings.get("cache_scale", True)
     for isa in _cpu.instruction_sets() if kernel == "native" else [""]:
         for dtype in _DTYPES:
             with _instruction_set(isa):
-                fault = compare.fault(op.backends()[kernel], example, dtype, cache=cache)
+                fault = compare.fault(backends[kernel], example, dtype, cache=cache)
             if fault:
                 yield f"{f'{dtype} {isa}'.strip()}: {fault}"
 

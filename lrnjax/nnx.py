@@ -18,7 +18,7 @@ from lrnjax._layers.nnx_base import Layer, check_num_features
 from lrnjax._layers.types import DivisiveLearnable, Flag, Initializer, LRNLearnable, Weights
 from lrnjax._math.padding import Padding
 from lrnjax._ops.lrn.api import Reduction
-from lrnjax._ops.pool.api import Padding as PoolPadding
+from lrnjax._ops.pool.api import PoolPadding
 
 __all__ = [
     "DivisiveNorm",

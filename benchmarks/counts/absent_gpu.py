@@ -91,7 +91,7 @@ def as_if_present(gpu: str) -> Iterator[None]:
     """Otherwise Mosaic GPU takes it for a Hopper, and `implementation=None` takes no kernel."""
     with (
         mock.patch.object(utils, "_infer_arch", return_value=GPUS[gpu].capability),
-        mock.patch("lrnjax._gpu.mosaic.known_device_kind", return_value=GPUS[gpu].name),
+        mock.patch("lrnjax._gpu.devices.default_device", return_value=absent_devices(gpu, 1)[0]),
         mock.patch("lrnjax._core.first_use.failure", return_value=None),
     ):
         yield

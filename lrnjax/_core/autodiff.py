@@ -15,10 +15,10 @@ import jax
 from lrnjax._core import sharding
 from lrnjax._core.dispatch import Request, make_request
 from lrnjax._core.jax_compat import is_zero_tangent
-from lrnjax._core.op import Implementation, Op, Residuals
+from lrnjax._core.op import Backends, Implementation, Op, Residuals
 from lrnjax._core.primitive import Arrays, bind, inline
 
-_DESCRIBE = object()  # as `implementation`, it makes a function return its operator
+_DESCRIBE = object()  # as `implementation`, it makes a function return its back ends and its `Op`
 
 
 class _Options(NamedTuple):
@@ -29,6 +29,7 @@ class _Options(NamedTuple):
 
 
 def apply(
+    backends: Backends,
     op: Op,
     x: jax.Array,
     *,
@@ -41,8 +42,8 @@ def apply(
     Without `cache`, the backward rule gets no residuals, and recomputes them.
     """
     if implementation is _DESCRIBE:
-        return op
-    return _apply(_Options(make_request(implementation), cache, return_residuals), op, x)
+        return backends, op
+    return _apply(_Options(make_request(backends, implementation), cache, return_residuals), op, x)
 
 
 def describe(
@@ -50,15 +51,15 @@ def describe(
     x: jax.ShapeDtypeStruct,
     kwargs: Mapping[str, Any],
     args: Sequence[Any] = (),
-) -> Op:
-    """The operator that a public function would apply, with types in place of its parameters.
+) -> tuple[Backends, Op]:
+    """What a public function would apply, with types in place of its parameters.
 
     A `jax.ShapeDtypeStruct` may stand for any array among the arguments.
     """
     given: dict[Any, Any] = dict(enumerate([x, *args])) | dict(kwargs)
     keys = [key for key, value in given.items() if isinstance(value, jax.ShapeDtypeStruct)]
 
-    def call(*traced: jax.Array) -> Op:
+    def call(*traced: jax.Array) -> Any:
         values = given | dict(zip(keys, traced, strict=True))
         positional = [values.pop(i) for i in range(1 + len(args))]
         return function(*positional, **values, implementation=_DESCRIBE)
@@ -67,6 +68,7 @@ def describe(
 
 
 def input_gradient(
+    backends: Backends,
     op: Op,
     x: jax.Array,
     residuals: Residuals,
@@ -76,8 +78,8 @@ def input_gradient(
 ) -> Any:
     """The backward rule alone, for an operator whose arrays all have the shape of `x`."""
     if implementation is _DESCRIBE:
-        return op
-    return _input_gradient(make_request(implementation), op, x, residuals, g)
+        return backends, op
+    return _input_gradient(make_request(backends, implementation), op, x, residuals, g)
 
 
 @functools.partial(jax.jit, static_argnums=0)

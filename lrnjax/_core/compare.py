@@ -38,13 +38,13 @@ def random_input(shape: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(0).integers(-127, 256, shape, np.int16).astype(np.float32) / 64
 
 
-def make_example(op: Op, shape: tuple[int, ...], device: Any) -> Example:
+def make_example(xla: Backend, op: Op, shape: tuple[int, ...], device: Any) -> Example:
     """Only the types of the parameters of `op` count: they get values from 0.5 to 1.5."""
     rng, x = np.random.default_rng(1), random_input(shape)
     op = jax.tree.map(lambda v: rng.uniform(0.5, 1.5, v.shape).astype(v.dtype), op)
     # A positive cotangent keeps the parameters' gradients from being sums that cancel.
     g = rng.integers(1, 256, op.result_types(x)[0].shape).astype(np.float32) / 64
-    run = _runner(op.backends()["xla"], device, cache=True)
+    run = _runner(xla, device, cache=True)
 
     # Where a nudge changes a choice, such as a pool's maximum, a right kernel may make either.
     # So no gradient is sent there.

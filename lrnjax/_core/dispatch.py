@@ -14,6 +14,7 @@ import jax
 from lrnjax._core import checks, first_use
 from lrnjax._core.op import (
     Backend,
+    Backends,
     BatchKernel,
     CheckedKernel,
     Implementation,
@@ -37,10 +38,21 @@ class Choice(NamedTuple):
 
 
 class Request(NamedTuple):
-    """The implementation that a call names (`required`) or prefers, if any."""
+    """An operator's back ends, and the one that a call names (`required`) or prefers, if any."""
 
+    backends: Backends
     name: str | None
     required: bool
+
+
+class LocalCall(NamedTuple):
+    """A call as its back end would get it."""
+
+    op: Op
+    x: jax.ShapeDtypeStruct
+    target: Target
+    split_axes: bool = False  # the type of x says that a normalized axis is split among devices
+    mapped: bool = False  # it runs under `vmap`, with each example's own parameters or gradients
 
 
 def prefer_implementation(name: Implementation | None) -> AbstractContextManager[None]:
@@ -62,21 +74,25 @@ def prefer_implementation(name: Implementation | None) -> AbstractContextManager
     return _preference(checks.one_of("name", name, _NAMES))
 
 
-def make_request(implementation: object) -> Request:
+def preference() -> str | None:
+    """What `prefer_implementation`, or else `LRNJAX_IMPLEMENTATION`, has set."""
+    return checks.one_of("LRNJAX_IMPLEMENTATION", _preference.value, _NAMES)
+
+
+def make_request(backends: Backends, implementation: object) -> Request:
     """Checks a function's `implementation` argument, and applies the current preference."""
     if checks.one_of("implementation", implementation, _NAMES) is not None:
-        return Request(str(implementation), required=True)
-    return Request(checks.one_of("LRNJAX_IMPLEMENTATION", _preference.value, _NAMES), False)
+        return Request(backends, str(implementation), required=True)
+    return Request(backends, preference(), required=False)
 
 
-def choose(
-    op: Op, x: jax.ShapeDtypeStruct, target: Target, request: Request, *, warn: bool = False
-) -> Choice:
+def choose(call: LocalCall, request: Request, *, warn: bool = False) -> Choice:
     """The requested back end, or else the preferred one, or else the fastest that suits."""
+    backends = request.backends
     if request.name == "plain":
         return Choice("plain", "it was asked for" if request.required else "it is preferred")
     if request.name is not None and request.required:
-        if refusal := _refusal(request.name, op, x, target):
+        if refusal := _refusal(backends, request.name, call):
             raise ValueError(
                 f"implementation={request.name!r} cannot run this call: {refusal}. "
                 "Pass implementation=None to take the fastest one that can."
@@ -84,66 +100,66 @@ def choose(
         return Choice(request.name, "it was asked for")
 
     passed_over: list[str] = []
-    for name in dict.fromkeys(filter(None, [request.name, *op.backends()])):
+    for name in dict.fromkeys(filter(None, [request.name, *backends])):
         preferred = name == request.name
-        reason = _refusal(name, op, x, target) or _objection(name, op, x, target, preferred)
+        reason = _refusal(backends, name, call) or _objection(backends, name, call, preferred)
         if not reason and preferred:
             return Choice(name, "it is preferred")
-        if not reason and isinstance(op.backends()[name], Kernel):
-            return Choice(name, f"it is the fused kernel for {target.platform}")
+        if not reason and isinstance(backends[name], Kernel):
+            return Choice(name, f"it is the fused kernel for {call.target.platform}")
         if not reason:
             return Choice(name, "; ".join(passed_over))
-        if warn and isinstance(reason, Missing) and not (target.split_axes or target.exporting):
+        if warn and isinstance(reason, Missing) and not (call.split_axes or call.target.exporting):
             _warn_once(name, reason)
         passed_over.append(f"not {name}, as {reason}")
     raise ValueError(f"no implementation can run this call: {'; '.join(passed_over)}")
 
 
-def differentiable_backend(op: Op, name: str | None) -> Backend:
+def differentiable_backend(backends: Backends, name: str | None) -> Backend:
     """What runs the steps that no kernel has: forward-mode and higher derivatives."""
-    backends = op.backends()
     backend = backends.get(name or "xla")
     return backends["xla"] if backend is None or isinstance(backend, Kernel) else backend
 
 
-def _refusal(name: str, op: Op, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
-    if (backend := op.backends().get(name)) is None:
-        return f"this function has only {', '.join(op.backends())} and plain"
-    if refusal := backend.refusal(op, x, target):
+def _refusal(backends: Backends, name: str, call: LocalCall) -> str | None:
+    if (backend := backends.get(name)) is None:
+        return f"this function has only {', '.join(backends)} and plain"
+    if refusal := backend.refusal(call.op, call.x, call.target):
         return refusal
-    if isinstance(backend, CheckedKernel) and (refusal := first_use.refusal(target)):
-        return refusal
-    if not isinstance(backend, Kernel) or not target.partitioned:
+    if isinstance(backend, CheckedKernel):
+        if call.mapped:
+            return "vmap over a parameter, or over its gradient, is not supported"
+        if refusal := first_use.refusal(call.target):
+            return refusal
+    if not isinstance(backend, Kernel) or not call.target.partitioned:
         return None
-    if target.split_axes:
+    if call.split_axes:
         return "a kernel needs the normalized axes whole, and one is split among devices"
     if not isinstance(backend, BatchKernel):
         return "XLA cannot split this kernel: it needs shard_map, pmap or an explicit mesh"
-    if target.exporting:
+    if call.target.exporting:
         return "an exported kernel needs shard_map, pmap or an explicit mesh"
     return None
 
 
-def _objection(
-    name: str, op: Op, x: jax.ShapeDtypeStruct, target: Target, preferred: bool
-) -> str | None:
+def _objection(backends: Backends, name: str, call: LocalCall, preferred: bool) -> str | None:
     """Why a back end that can run the call should not. A preference outweighs only a drawback."""
-    backend = op.backends()[name]
+    backend = backends[name]
     if not isinstance(backend, Kernel):
         return None
-    if not preferred and (drawback := _drawback(backend, op, x, target)):
+    if not preferred and (drawback := _drawback(backend, call)):
         return drawback
     if isinstance(backend, CheckedKernel):  # last, since it takes seconds
-        return first_use.failure(backend, op, x, target)
+        return first_use.failure(backend, backends["xla"], call.op, call.x, call.target)
     return None
 
 
-def _drawback(backend: Kernel, op: Op, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
-    if target.exporting:
+def _drawback(backend: Kernel, call: LocalCall) -> str | None:
+    if call.target.exporting:
         return "an exported program must load without lrnjax"
-    if target.partitioned and -x.ndim in op.axes and not target.mapped:
+    if call.target.partitioned and -call.x.ndim in call.op.axes and not call.mapped:
         return "the first axis is normalized, so every device would run the whole call"
-    return backend.drawback(op, x, target)
+    return backend.drawback(call.op, call.x, call.target)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from lrnjax._core import compare, jax_compat
-from lrnjax._core.op import CheckedKernel, Missing, Op, Target
+from lrnjax._core.op import Backend, CheckedKernel, Missing, Op, Target
 
 
 def refusal(target: Target) -> str | None:
@@ -31,20 +31,24 @@ def refusal(target: Target) -> str | None:
     return None
 
 
-def failure(kernel: CheckedKernel, op: Op, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
+def failure(
+    kernel: CheckedKernel, xla: Backend, op: Op, x: jax.ShapeDtypeStruct, target: Target
+) -> str | None:
     """Why `kernel` is not known to be right for this kind of call, on this kind of device."""
     for device in jax_compat.devices_of(target.platform):
         # In a job of several processes, each checks a device of its own.
         local = device.process_index == device.client.process_index()
         if local and device.device_kind == target.device_kind:
-            return _checked(kernel, *kernel.probe(op, x), device)
+            return _checked(kernel, xla, *kernel.probe(op, x), device)
     return f"it must first be checked on the device, and {target.device_kind or 'that'} is absent"
 
 
 @functools.cache
-def _checked(kernel: CheckedKernel, op: Op, x: jax.ShapeDtypeStruct, device: Any) -> Missing | None:
+def _checked(
+    kernel: CheckedKernel, xla: Backend, op: Op, x: jax.ShapeDtypeStruct, device: Any
+) -> Missing | None:
     def check() -> str | None:
-        return compare.fault(kernel, compare.make_example(op, x.shape, device), x.dtype)
+        return compare.fault(kernel, compare.make_example(xla, op, x.shape, device), x.dtype)
 
     # A new thread has none of the caller's traces or meshes.
     with ThreadPoolExecutor(1) as thread:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol, Self, TypeAlias, runtime_checkable
 
 import jax
@@ -25,8 +25,6 @@ class Target:
     devices: int = 1  # among how many XLA will split the call
     exporting: bool = False  # for jax.export
     compute_capability: tuple[int, int] | None = None  # of an NVIDIA GPU that is present
-    mapped: bool = False  # the back end runs under jax.vmap, with parameters for each example
-    split_axes: bool = False  # the type of x says that a normalized axis is split among devices
     transposed: bool = False  # JAX will transpose `backward`, so it must not branch on g
 
     @property
@@ -67,10 +65,6 @@ class Op(Pytree, abc.ABC):
     def result_types(self, x: Any) -> Sequence[jax.ShapeDtypeStruct]:
         """Those of `y` and then of each residual, all of the rank of `x`, in every back end."""
 
-    @abc.abstractmethod
-    def backends(self) -> Mapping[str, Backend]:
-        """By name, fastest first. It includes "xla"."""
-
     @property
     def parameters(self) -> dict[str, jax.Array]:
         """The arrays by name, in pytree order. Those of a nested operator have dotted names."""
@@ -78,7 +72,7 @@ class Op(Pytree, abc.ABC):
         return {jax.tree_util.keystr(path, simple=True, separator="."): v for path, v in leaves}
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     """A module that computes one operator. Unless it is a `Kernel`, it is ordinary JAX code.
 
     Such code gets a 16-bit `x` and `g` as float32, and the core rounds `y` and `dx`.
@@ -124,7 +118,7 @@ class BatchKernel(Kernel, Protocol):
 
 
 @runtime_checkable
-class CheckedKernel(Kernel, Hashable, Protocol):
+class CheckedKernel(Kernel, Protocol):
     """A kernel that is compiled for one kind of GPU, and checked there before its first use."""
 
     def probe(self, op: Any, x: jax.ShapeDtypeStruct) -> tuple[Op, jax.ShapeDtypeStruct]:
@@ -132,6 +126,29 @@ class CheckedKernel(Kernel, Hashable, Protocol):
 
         Each distinct probe is checked once. It must show a wrong window on values of about 1.
         """
+
+
+@jax.tree_util.register_static
+class Backends(Mapping[str, Backend]):
+    """An operator's back ends by name, fastest first. It includes "xla"."""
+
+    def __init__(self, **by_name: Backend) -> None:
+        self._by_name = by_name
+
+    def __getitem__(self, name: str) -> Backend:
+        return self._by_name[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def __hash__(self) -> int:  # it is a static argument of `jit`
+        return hash(tuple(self.items()))
+
+    def __repr__(self) -> str:  # for a printed jaxpr
+        return f"Backends({', '.join(self)})"
 
 
 class Missing(str):

@@ -21,7 +21,7 @@ from typing import Any, Literal
 import jax
 
 from lrnjax._core import jax_compat, sharding
-from lrnjax._core.dispatch import Request, choose, differentiable_backend
+from lrnjax._core.dispatch import LocalCall, Request, choose, differentiable_backend
 from lrnjax._core.dtypes import widen
 from lrnjax._core.op import Backend, Kernel, Op, Residuals, Target
 
@@ -96,6 +96,8 @@ def _run(call: _Call, backend: Backend, target: Target, *operands: jax.Array) ->
         y, residuals = backend.forward(op, given(x), save=call.step == "forward", target=target)
         return [y.astype(x.dtype), *(residuals if call.step == "forward" else ())]
 
+    target = dataclasses.replace(target, transposed=call.step == "tangent")
+
     def backward(g: jax.Array) -> Arrays:
         wrt = frozenset(call.wrt) - {"x"}
         dop, dx = backend.backward(op, given(x), residuals, given(g), wrt=wrt, target=target)
@@ -113,16 +115,10 @@ def _for_each_example(call: _Call, run: Callable[..., Arrays]) -> Callable[..., 
     return run
 
 
-def _with_call(target: Target, call: _Call) -> Target:
-    return dataclasses.replace(
-        target, mapped=call.mapped_axes > 0, transposed=call.step == "tangent"
-    )
-
-
 def _inline(call: _Call, *operands: jax.Array) -> Arrays:
-    op, x, _, _ = call.unflatten(operands)
-    backend = differentiable_backend(op, call.request.name)
-    run = functools.partial(_run, call, backend, _with_call(Target("any"), call))
+    _, x, _, _ = call.unflatten(operands)
+    backend = differentiable_backend(call.request.backends, call.request.name)
+    run = functools.partial(_run, call, backend, Target("any"))
     with jax_compat.keeping_float64(x):
         types = _result_types(*map(jax.typeof, operands), call=call)
         return sharding.partitioned_by_xla(_for_each_example(call, run), x, types)(*operands)
@@ -131,20 +127,19 @@ def _inline(call: _Call, *operands: jax.Array) -> Arrays:
 def _lower(target: Target, *operands: jax.Array, call: _Call) -> Arrays:
     op, x, _, _ = call.unflatten(operands)
     types = _result_types(*map(jax.typeof, operands), call=call)
-    by_shard, _, local = sharding.local_view(x, op.axes, target)
-    local = _with_call(local, call)
+    view, backends = sharding.local_view(x, op.axes, target), call.request.backends
 
     def run(*operands: jax.Array) -> Arrays:
         op, x, _, _ = call.unflatten(operands)
-        name = choose(
-            op, jax.ShapeDtypeStruct(x.shape, x.dtype), local, call.request, warn=True
-        ).name
+        x_type = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        local = LocalCall(op, x_type, view.target, view.split_axes, mapped=call.mapped_axes > 0)
+        name = choose(local, call.request, warn=True).name
         tangent = call.step == "tangent"
-        backend = differentiable_backend(op, name) if tangent else op.backends()[name]
-        return _run(call, backend, local, *operands)
+        backend = differentiable_backend(backends, name) if tangent else backends[name]
+        return _run(call, backend, view.target, *operands)
 
     mapped = _for_each_example(call, run)
-    if by_shard:
+    if view.by_shard:
         partial_sums = [i for i, name in enumerate(call.wrt) if name != "x"]
         return sharding.on_each_shard(
             mapped, x, operands, types, partial_sums if call.step == "backward" else []

@@ -89,6 +89,7 @@ class LocalView(NamedTuple):
     by_shard: bool  # it runs on each device's part of x, and otherwise on all of x
     shape: tuple[int, ...]
     target: Target
+    split_axes: bool  # the type of x says that one of the normalized axes is split
 
 
 def local_view(x: Any, axes: Sequence[int], target: Target) -> LocalView:
@@ -100,8 +101,8 @@ def local_view(x: Any, axes: Sequence[int], target: Target) -> LocalView:
     sharded = target.partitioned or is_split(x)
     if sharded and explicit and not split_axes:
         shape = tuple(n // _parts(x, axis) for axis, n in enumerate(x.shape))
-        return LocalView(True, shape, dataclasses.replace(target, devices=1))
-    return LocalView(False, x.shape, dataclasses.replace(target, split_axes=split_axes))
+        return LocalView(True, shape, dataclasses.replace(target, devices=1), False)
+    return LocalView(False, x.shape, target, split_axes)
 
 
 def on_each_shard(

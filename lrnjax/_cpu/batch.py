@@ -17,7 +17,8 @@ from jax import lax
 
 from lrnjax._core import jax_compat
 
-Call = Callable[[Sequence[Any], Sequence[Any]], Sequence[jax.Array]]  # of result types and operands
+# A function of result types and operands.
+EntryCall = Callable[[Sequence[Any], Sequence[Any]], Sequence[jax.Array]]
 
 # Two serve a batch under `vmap`, or a batch and a height. More would make the groups small.
 _MOST_AXES = 2
@@ -31,7 +32,7 @@ class Batch(NamedTuple):
 
 
 def call_on_each_shard(
-    call: Call, types: Sequence[Any], operands: Sequence[Any], batch: Batch
+    call: EntryCall, types: Sequence[Any], operands: Sequence[Any], batch: Batch
 ) -> list[jax.Array]:
     """Arrays of the rank of `x`, the first operand, have its batch axes. The rest are shared."""
     x = operands[0]
@@ -59,7 +60,9 @@ def call_on_each_shard(
     ]
 
 
-def _splittable(call: Call, types: Sequence[Any], axes: int) -> Callable[..., Sequence[jax.Array]]:
+def _splittable(
+    call: EntryCall, types: Sequence[Any], axes: int
+) -> Callable[..., Sequence[jax.Array]]:
     """`call`, marked as splittable along its first `axes` axes, and any that `vmap` adds."""
 
     @jax.custom_batching.custom_vmap

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from lrnjax._core.jax_compat import default_device
 from lrnjax._core.op import Target
-from lrnjax._gpu import mosaic
 
 _OLDEST_JAX = (0, 11, 2)
 _OLDEST_GPU, _HOPPER = (8, 0), (9, 0)
@@ -45,8 +45,8 @@ def _architecture_refusal(target: Target) -> str | None:
         return f"the compute capability of {kind} is not known here"
     if capability < _OLDEST_GPU:
         return f"it needs compute capability 8.0, and {kind} has {capability[0]}.{capability[1]}"
-    # Mosaic GPU would start the kernel with an instruction of Hopper's, and LLVM would then abort.
-    if capability < _HOPPER and kind != mosaic.known_device_kind():
+    # Mosaic GPU takes any other kind for a Hopper, and LLVM aborts on the code that it then gets.
+    if capability < _HOPPER and kind != default_device().device_kind:
         return f"Mosaic GPU can compile for {kind} only where that is the default device"
     return None
 

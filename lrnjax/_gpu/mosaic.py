@@ -13,17 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.backend import get_default_device
 
 from lrnjax._core.jax_compat import like
 
 BLOCK = 128  # threads in a thread block
 _HAS_COSTS_AND_READ_ONLY_REFS = jax.__version_info__ >= (0, 12)
-
-
-def known_device_kind() -> str:
-    """The one kind of GPU whose architecture Mosaic GPU knows. It takes any other for a Hopper."""
-    return get_default_device().device_kind
 
 
 def launch(

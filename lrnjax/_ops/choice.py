@@ -10,7 +10,7 @@ import jax
 
 from lrnjax._core import autodiff, checks, jax_compat, sharding
 from lrnjax._core.checks import ArrayLike
-from lrnjax._core.dispatch import Choice, choose, make_request
+from lrnjax._core.dispatch import Choice, LocalCall, choose, make_request
 from lrnjax._core.op import Target
 from lrnjax._ops.grn.api import global_response_norm
 from lrnjax._ops.l2.api import l2_normalize
@@ -56,12 +56,13 @@ def choose_implementation(
     x = x if isinstance(x, jax.ShapeDtypeStruct) else checks.array("x", x)
     checks.one_of("platform", platform, (None, "cpu", "cuda", "rocm", "tpu"))
     public = FUNCTIONS[checks.one_of("function", function, FUNCTIONS)]
-    request = make_request(kwargs.pop("implementation", None))
+    implementation = kwargs.pop("implementation", None)
 
     dtype = checks.float_dtype("x", x.dtype)
-    op = autodiff.describe(public, jax.ShapeDtypeStruct(x.shape, dtype), kwargs, args)
-    local = sharding.local_view(x, op.axes, _target(x, platform))
-    return choose(op, jax.ShapeDtypeStruct(local.shape, dtype), local.target, request)
+    backends, op = autodiff.describe(public, jax.ShapeDtypeStruct(x.shape, dtype), kwargs, args)
+    view = sharding.local_view(x, op.axes, _target(x, platform))
+    call = LocalCall(op, jax.ShapeDtypeStruct(view.shape, dtype), view.target, view.split_axes)
+    return choose(call, make_request(backends, implementation))
 
 
 def _target(x: Any, platform: str | None) -> Target:

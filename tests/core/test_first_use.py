@@ -29,7 +29,7 @@ make_example = functools.cache(compare.make_example)  # so that xla's side is co
 
 def probe(op, x):
     small = jax.ShapeDtypeStruct((4, 8), x.dtype)
-    return autodiff.describe(lrnjax.local_response_norm, small, {"size": 4, "alpha": 2.0}), small
+    return autodiff.describe(lrnjax.local_response_norm, small, {"size": 4, "alpha": 2.0})[1], small
 
 
 @pytest.fixture
@@ -231,8 +231,10 @@ def test_each_process_of_a_job_checks_a_device_of_its_own():
 
 def pool_example(**settings):
     x = jax.ShapeDtypeStruct((2, 9, 9, 16), "float32")
-    op = autodiff.describe(lrnjax.local_response_norm_pool, x, {"alpha": 2.0} | settings)
-    return op.backends()["native"], compare.make_example(op, x.shape, jax.devices("cpu")[0])
+    backends, op = autodiff.describe(lrnjax.local_response_norm_pool, x, {"alpha": 2.0} | settings)
+    return backends["native"], compare.make_example(
+        backends["xla"], op, x.shape, jax.devices("cpu")[0]
+    )
 
 
 def test_a_right_pool_passes_on_an_input_full_of_near_ties(monkeypatch):

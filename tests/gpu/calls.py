@@ -11,4 +11,4 @@ H100 = Target("cuda", "NVIDIA H100 80GB HBM3", compute_capability=(9, 0))
 
 def describe(function, x, **kwargs):
     """The `Op` that `function` makes of these arguments, with types in place of its parameters."""
-    return autodiff.describe(function, jax.ShapeDtypeStruct(x.shape, x.dtype), kwargs)
+    return autodiff.describe(function, jax.ShapeDtypeStruct(x.shape, x.dtype), kwargs)[1]

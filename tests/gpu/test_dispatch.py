@@ -1,6 +1,5 @@
 """When the GPU kernels are picked, passed over and refused."""
 
-import dataclasses
 import re
 import typing
 
@@ -12,15 +11,21 @@ import pytest
 import lrnjax
 from benchmarks.layers import LAYERS, POOL_LAYERS
 from lrnjax._core import first_use
-from lrnjax._core.dispatch import Request, choose
-from lrnjax._core.op import Target
-from lrnjax._gpu import mosaic
+from lrnjax._core.dispatch import LocalCall, Request, choose
+from lrnjax._core.op import CheckedKernel, Target
+from lrnjax._gpu import devices
 from lrnjax._math.padding import Padding
+from lrnjax._math.stencil import Window
+from lrnjax._ops.l2 import api as l2_api
 from lrnjax._ops.l2.op import L2
-from lrnjax._ops.lrn.op import LRN, Window
+from lrnjax._ops.lrn import api as lrn_api
+from lrnjax._ops.lrn.op import LRN
+from lrnjax._ops.pool import api as pool_api
+from lrnjax._ops.pool.op import Pool
 from tests.gpu.calls import A100, H100, describe
 from tests.support import run_python
 
+BACKENDS = {LRN: lrn_api.BACKENDS, L2: l2_api.BACKENDS, Pool: pool_api.BACKENDS}
 WINDOW = Window(-1, 2, 2)
 
 
@@ -33,10 +38,9 @@ def pool(shape=(32, 27, 27, 96), **kwargs):
     return {"op": describe(lrnjax.local_response_norm_pool, x, **kwargs), "shape": shape}
 
 
-def pick(name=None, *, op=None, shape=(32, 27, 27, 96), dtype="float32", target=H100):
-    return choose(
-        op or lrn(), jax.ShapeDtypeStruct(shape, dtype), target, Request(name, required=True)
-    )
+def pick(name=None, *, op=None, shape=(32, 27, 27, 96), dtype="float32", target=H100, mapped=False):
+    call = LocalCall(op or lrn(), jax.ShapeDtypeStruct(shape, dtype), target, mapped=mapped)
+    return choose(call, Request(BACKENDS[type(call.op)], name, required=True))
 
 
 def assert_refused(reason, **call):
@@ -55,7 +59,7 @@ def kernels_have_passed_their_check(monkeypatch):
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0)])
 def test_none_takes_the_kernels_for_real_layers_from_ampere_on(monkeypatch, capability):
-    monkeypatch.setattr(mosaic, "known_device_kind", lambda: "Any name")
+    monkeypatch.setattr(devices, "default_device", lambda: Target("cuda", "Any name"))
     target = Target("cuda", "Any name", compute_capability=capability)
     calls = [pool(layer.shape(32, True), **layer.kwargs(True)) for layer in POOL_LAYERS]
     for layer in (layer for layer in LAYERS if not layer.within):
@@ -66,8 +70,16 @@ def test_none_takes_the_kernels_for_real_layers_from_ampere_on(monkeypatch, capa
         assert {pick(**call, dtype=dtype, target=target).name for call in calls} == {"pallas"}
 
 
+def test_every_kernel_is_checked_before_its_first_use():
+    assert all(isinstance(table["pallas"], CheckedKernel) for table in BACKENDS.values())
+
+
+def test_vmap_over_the_bias_is_refused():
+    assert_refused("vmap", **pool(), mapped=True)
+
+
 def test_a_gpu_that_mosaic_would_take_for_a_hopper_is_refused(monkeypatch):
-    monkeypatch.setattr(mosaic, "known_device_kind", lambda: "cpu")
+    monkeypatch.setattr(devices, "default_device", lambda: Target("cpu", "cpu"))
     assert_refused("for NVIDIA A100.* only where that is the default device", target=A100)
 
 
@@ -109,7 +121,6 @@ def test_where_it_cannot_run_none_takes_xla_and_naming_it_raises(call, reason):
         ({"size": 17}, H100, "at most 16, and this is 17"),
         ({"beta": jnp.float32(0.75)}, H100, "not JAX arrays"),
         ({"shape": (8000, 55, 55, 96)}, H100, "32 bits"),
-        ({}, dataclasses.replace(H100, mapped=True), "vmap"),
     ],
 )
 def test_what_the_fused_lrn_pool_refuses(kwargs, target, reason):

@@ -4,11 +4,8 @@ from typing import NamedTuple
 import jax
 import pytest
 
+from lrnjax._core import primitive
 from lrnjax._math import ranges
-from lrnjax._ops.grn import xla as grn
-from lrnjax._ops.l2 import xla as l2
-from lrnjax._ops.lrn import xla as lrn
-from lrnjax._ops.pool import xla as pool
 
 
 class Form(NamedTuple):
@@ -16,13 +13,13 @@ class Form(NamedTuple):
     implementation: str
 
 
-def _as_for_a_gpu(function):
-    def call(*args, target, **kwargs):
+def _as_for_a_gpu(run):
+    def on_a_gpu(call, backend, target, *operands):
         if target.platform == "cpu":
             target = dataclasses.replace(target, platform="cuda")
-        return function(*args, target=target, **kwargs)
+        return run(call, backend, target, *operands)
 
-    return call
+    return on_a_gpu
 
 
 @pytest.fixture(params=["xla", "native"])
@@ -31,9 +28,7 @@ def form(request, monkeypatch):
     if request.param == "native":
         request.getfixturevalue("needs_native")
     if request.param == "gpu":
-        for module in (lrn, pool, l2, grn):
-            for name in ("forward", "backward"):
-                monkeypatch.setattr(module, name, _as_for_a_gpu(getattr(module, name)))
+        monkeypatch.setattr(primitive, "_run", _as_for_a_gpu(primitive._run))
     with jax.default_device(jax.devices("cpu")[0]):
         yield Form(request.param, "xla" if request.param == "gpu" else request.param)
 

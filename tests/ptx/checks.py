@@ -15,7 +15,7 @@ from benchmarks.counts.absent_gpu import as_if_present
 from lrnjax._ops.l2 import pallas as l2_pallas
 from lrnjax._ops.lrn import pallas as lrn_pallas
 from lrnjax._ops.pool import pallas as pool_pallas
-from lrnjax._ops.pool import xla as pool_xla
+from lrnjax._ops.pool.api import BACKENDS as POOL_BACKENDS
 from tests import oracle
 from tests.gpu.calls import describe
 
@@ -121,5 +121,5 @@ def check_pool(run, x, *, save=True, gain=1, close=oracle.assert_close, **kwargs
 
 
 def xla_residuals(op, x, target):
-    forward = functools.partial(pool_xla.forward, save=True, target=target)
+    forward = functools.partial(POOL_BACKENDS["xla"].forward, save=True, target=target)
     return jax.jit(forward)(op, np.float32(x))[1]

@@ -7,20 +7,16 @@ import jax
 import pytest
 
 import lrnjax
-from lrnjax._core import compare
-from lrnjax._ops.l2 import pallas as l2_pallas
+from lrnjax._core import autodiff, compare
 from lrnjax._ops.lrn import pallas as lrn_pallas
-from lrnjax._ops.pool import pallas as pool_pallas
-from tests.gpu.calls import describe
 
 CALLS = {
-    "lrn": (lrn_pallas, lrnjax.local_response_norm, {}, "float32"),
-    "lrn, channels first": (lrn_pallas, lrnjax.local_response_norm, {"axis": 1}, "bfloat16"),
-    "l2": (l2_pallas, lrnjax.l2_normalize, {}, "float16"),
-    "l2, channels first": (l2_pallas, lrnjax.l2_normalize, {"axis": 1}, "float32"),
-    "pool": (pool_pallas, lrnjax.local_response_norm_pool, {}, "bfloat16"),
+    "lrn": (lrnjax.local_response_norm, {}, "float32"),
+    "lrn, channels first": (lrnjax.local_response_norm, {"axis": 1}, "bfloat16"),
+    "l2": (lrnjax.l2_normalize, {}, "float16"),
+    "l2, channels first": (lrnjax.l2_normalize, {"axis": 1}, "float32"),
+    "pool": (lrnjax.local_response_norm_pool, {}, "bfloat16"),
     "pooling first": (
-        pool_pallas,
         lrnjax.local_response_norm_pool,
         {"pool_first": True},
         "float32",
@@ -29,10 +25,11 @@ CALLS = {
 
 
 def fault(run, monkeypatch, name):
-    backend, function, kwargs, dtype = CALLS[name]
+    function, kwargs, dtype = CALLS[name]
     x = jax.ShapeDtypeStruct((32, 64, 27, 64), dtype)
-    op, x = backend.probe(describe(function, x, **kwargs), x)
-    example = compare.make_example(op, x.shape, jax.devices("cpu")[0])
+    backends, op = autodiff.describe(function, x, kwargs)
+    op, x = backends["pallas"].probe(op, x)
+    example = compare.make_example(backends["xla"], op, x.shape, jax.devices("cpu")[0])
 
     def emulated(backend, device, cache):
         def both_passes(*args, target):
@@ -41,7 +38,7 @@ def fault(run, monkeypatch, name):
         return functools.partial(run, both_passes)
 
     monkeypatch.setattr(compare, "_runner", emulated)
-    return compare.fault(backend, example, dtype)
+    return compare.fault(backends["pallas"], example, dtype)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -11,7 +11,7 @@ import numpy as np
 
 from lrnjax._core import checks
 from lrnjax._core.checks import ArrayLike
-from lrnjax._core.dispatch import make_request
+from lrnjax._core.dispatch import preference
 from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Constant
 from lrnjax._math.padding import Padding
@@ -90,7 +90,7 @@ def generalized_divisive_norm(
         # By default a GPU or a TPU would multiply with fewer bits than float32 has.
         precision=None if jax.config.jax_default_matmul_precision else "highest",
     )
-    return _apply(call, x, plain=make_request(None).name == "plain")
+    return _apply(call, x, plain=preference() == "plain")
 
 
 def _check_exponent(name: str, value: Any, dtype: np.dtype) -> Constant:

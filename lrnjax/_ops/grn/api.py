@@ -10,8 +10,11 @@ import jax.numpy as jnp
 from lrnjax._core import autodiff, checks, sharding
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.dtypes import statistic_dtype
-from lrnjax._core.op import Implementation
+from lrnjax._core.op import Backends, Implementation
+from lrnjax._ops.grn import native, xla
 from lrnjax._ops.grn.op import GRN
+
+BACKENDS = Backends(native=native, xla=xla)
 
 
 def global_response_norm(
@@ -53,7 +56,7 @@ def global_response_norm(
     """
     x = checks.array("x", x)
     op = make_grn_op(x, gamma, beta, axis, spatial_axes, epsilon, mask)
-    return autodiff.apply(op, x, implementation=implementation)
+    return autodiff.apply(BACKENDS, op, x, implementation=implementation)
 
 
 def make_grn_op(

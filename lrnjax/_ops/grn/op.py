@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from lrnjax._core.dtypes import statistic_dtype
-from lrnjax._core.op import Backend, Op
+from lrnjax._core.op import Op
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +33,3 @@ class GRN(Op):
         reduced = [1 if axis in self.spatial_axes else x.shape[axis] for axis in range(-x.ndim, 0)]
         norm = jax.ShapeDtypeStruct(reduced, statistic_dtype(x.dtype))
         return [jax.ShapeDtypeStruct(x.shape, x.dtype), norm]
-
-    def backends(self) -> dict[str, Backend]:
-        from lrnjax._ops.grn import native, xla
-
-        return {"native": native, "xla": xla}

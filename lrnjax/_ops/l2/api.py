@@ -10,11 +10,14 @@ import jax.numpy as jnp
 from lrnjax._core import autodiff, checks
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.dtypes import statistic_dtype
-from lrnjax._core.op import Implementation
+from lrnjax._core.op import Backends, Implementation
+from lrnjax._ops.l2 import native, pallas, xla
 from lrnjax._ops.l2.op import L2
 
+BACKENDS = Backends(native=native, pallas=pallas, xla=xla)
 
-class _Keywords(TypedDict, total=False):
+
+class _L2Keywords(TypedDict, total=False):
     axis: Ints
     epsilon: float
     implementation: Implementation | None
@@ -22,15 +25,15 @@ class _Keywords(TypedDict, total=False):
 
 @overload
 def l2_normalize(
-    x: ArrayLike, *, return_norm: Literal[False] = ..., **_: Unpack[_Keywords]
+    x: ArrayLike, *, return_norm: Literal[False] = ..., **_: Unpack[_L2Keywords]
 ) -> jax.Array: ...
 @overload
 def l2_normalize(
-    x: ArrayLike, *, return_norm: Literal[True], **_: Unpack[_Keywords]
+    x: ArrayLike, *, return_norm: Literal[True], **_: Unpack[_L2Keywords]
 ) -> tuple[jax.Array, jax.Array]: ...
 @overload
 def l2_normalize(
-    x: ArrayLike, *, return_norm: bool, **_: Unpack[_Keywords]
+    x: ArrayLike, *, return_norm: bool, **_: Unpack[_L2Keywords]
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 def l2_normalize(
     x: ArrayLike,
@@ -67,6 +70,7 @@ def l2_normalize(
     """
     x = checks.array("x", x)
     return autodiff.apply(
+        BACKENDS,
         make_l2_op(x, axis, epsilon),
         x,
         implementation=implementation,

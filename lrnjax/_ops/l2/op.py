@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from lrnjax._core.dtypes import statistic_dtype
-from lrnjax._core.op import Backend, Op
+from lrnjax._core.op import Op
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +27,3 @@ class L2(Op):
         reduced = [1 if axis in self.axes else x.shape[axis] for axis in range(-x.ndim, 0)]
         norm = jax.ShapeDtypeStruct(reduced, statistic_dtype(x.dtype))
         return [jax.ShapeDtypeStruct(x.shape, x.dtype), norm]
-
-    def backends(self) -> dict[str, Backend]:
-        from lrnjax._ops.l2 import native, pallas, xla
-
-        return {"native": native, "pallas": pallas, "xla": xla}

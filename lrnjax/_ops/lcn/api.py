@@ -11,7 +11,7 @@ import numpy as np
 
 from lrnjax._core import checks, jax_compat
 from lrnjax._core.checks import ArrayLike, Ints
-from lrnjax._core.dispatch import make_request
+from lrnjax._core.dispatch import preference
 from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._math.gaussian import MOST_WEIGHTS, check_sigma, entries
 from lrnjax._math.padding import Padding
@@ -71,7 +71,7 @@ def local_contrast_norm(
         variance=checks.one_of("variance", variance, typing.get_args(Variance)),
         k=checks.constant("k", k, wide, minimum=0),
         minimum=checks.constant("minimum", minimum, wide, minimum=0),
-        plain=make_request(None).name == "plain",
+        plain=preference() == "plain",
     )
     return _apply(call, x)
 

@@ -11,13 +11,17 @@ import jax
 from lrnjax._core import autodiff, checks
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.dtypes import statistic_dtype
-from lrnjax._core.op import Implementation
-from lrnjax._ops.lrn.op import LRN, Window
+from lrnjax._core.op import Backends, Implementation
+from lrnjax._math.stencil import Window
+from lrnjax._ops.lrn import conv, native, pallas, xla
+from lrnjax._ops.lrn.op import LRN
+
+BACKENDS = Backends(native=native, pallas=pallas, xla=xla, conv=conv)
 
 Reduction = Literal["mean", "sum"]
 
 
-class _Keywords(TypedDict, total=False):
+class _LRNKeywords(TypedDict, total=False):
     alpha: ArrayLike
     beta: ArrayLike
     k: ArrayLike
@@ -30,15 +34,15 @@ class _Keywords(TypedDict, total=False):
 
 @overload
 def local_response_norm(
-    x: ArrayLike, size: Ints = ..., *, return_scale: Literal[False] = ..., **_: Unpack[_Keywords]
+    x: ArrayLike, size: Ints = ..., *, return_scale: Literal[False] = ..., **_: Unpack[_LRNKeywords]
 ) -> jax.Array: ...
 @overload
 def local_response_norm(
-    x: ArrayLike, size: Ints = ..., *, return_scale: Literal[True], **_: Unpack[_Keywords]
+    x: ArrayLike, size: Ints = ..., *, return_scale: Literal[True], **_: Unpack[_LRNKeywords]
 ) -> tuple[jax.Array, jax.Array]: ...
 @overload
 def local_response_norm(
-    x: ArrayLike, size: Ints = ..., *, return_scale: bool, **_: Unpack[_Keywords]
+    x: ArrayLike, size: Ints = ..., *, return_scale: bool, **_: Unpack[_LRNKeywords]
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 def local_response_norm(
     x: ArrayLike,
@@ -87,6 +91,7 @@ def local_response_norm(
     x = checks.array("x", x)
     op = make_lrn_op(x, size, alpha, beta, k, axis, reduction, before)
     return autodiff.apply(
+        BACKENDS,
         op,
         x,
         implementation=implementation,
@@ -130,7 +135,7 @@ def local_response_norm_grad(
     wide = statistic_dtype(x.dtype)
     saved = () if scale is None else (checks.array("scale", scale, shape=x.shape).astype(wide),)
     op = make_lrn_op(x, size, alpha, beta, k, axis, reduction, before)
-    return autodiff.input_gradient(op, x, saved, g, implementation=implementation)
+    return autodiff.input_gradient(BACKENDS, op, x, saved, g, implementation=implementation)
 
 
 def make_lrn_op(

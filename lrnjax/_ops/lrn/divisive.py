@@ -12,9 +12,14 @@ import jax.numpy as jnp
 from lrnjax._core import autodiff, checks, sharding
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.dtypes import statistic_dtype
-from lrnjax._core.op import Implementation
+from lrnjax._core.op import Backends, Implementation
 from lrnjax._math.padding import Padding, fold
-from lrnjax._ops.lrn.op import LRN, Window
+from lrnjax._math.stencil import Window
+from lrnjax._ops.lrn import conv, native, pallas, xla
+from lrnjax._ops.lrn.op import LRN
+from lrnjax._ops.lrn.padding import Padded, PaddedKernel
+
+BACKENDS = Backends(native=PaddedKernel(native), pallas=pallas, xla=Padded(xla), conv=Padded(conv))
 
 
 def divisive_norm(
@@ -54,7 +59,7 @@ def divisive_norm(
     """
     x = checks.array("x", x)
     op = make_divisive_op(x, weights, beta, k, axis, padding)
-    return autodiff.apply(op, x, implementation=implementation)
+    return autodiff.apply(BACKENDS, op, x, implementation=implementation)
 
 
 def make_divisive_op(

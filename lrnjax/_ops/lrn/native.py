@@ -12,12 +12,13 @@ from lrnjax import _cpu
 from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._math import banded
-from lrnjax._ops.lrn import padding
 from lrnjax._ops.lrn.op import LRN
 
 SPLITS_BATCH: Final = True
 _CONSTANTS = ("a", "beta", "k")
 _LARGEST_WINDOW = 128  # the kernel adds its elements one by one, while `xla` doubles partial sums
+_BANDED_OVERHEAD_IN_WEIGHTS = 48
+_MULTIPLICATIONS_PER_WEIGHT = 4  # of `xla`'s matrix product, in the time that one weight takes here
 
 
 def refusal(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
@@ -31,17 +32,14 @@ def refusal(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
 def drawback(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     if op.weights is None and op.taps > _LARGEST_WINDOW:
         return f"it is slower for a window of {op.taps} elements"
-    # The product's fixed work takes as long as 48 weights here, and 4 multiplications as one. A
-    # weight takes twice as long if the only window is not along the last axis.
-    strided = len(op.windows) == 1 and op.axes != (-1,)
-    if op.taps * (2 if strided else 1) > 48 + banded.cost(op.stencil, x.shape, target) / 4:
+    strided = len(op.windows) == 1 and op.axes != (-1,)  # each weight then takes twice as long
+    product = banded.cost(op.stencil, x.shape, target) / _MULTIPLICATIONS_PER_WEIGHT
+    if op.taps * (2 if strided else 1) > _BANDED_OVERHEAD_IN_WEIGHTS + product:
         return f"a matrix product is faster for {op.taps} weights"
     return None
 
 
 def forward(op: LRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
-    if op.padding != "zeros":
-        return padding.forward(forward, op, x, save, target)
     y_type, scale_type = op.result_types(x)
     types = [y_type, scale_type if save else None]
     operands = x, _constants(op, x), op.weights
@@ -60,9 +58,6 @@ def backward(
     wrt: frozenset[str],
     target: Target,
 ) -> tuple[Gradients, jax.Array]:
-    if op.padding != "zeros":
-        (scale,) = residuals or forward(op, x, save=True, target=target)[1]
-        return padding.backward(backward, op, x, scale, g, wrt, target)
     count = len(_CONSTANTS) + (op.taps if "weights" in wrt else 0)
     types = [x, jax.ShapeDtypeStruct((count,), statistic_dtype(x.dtype)) if wrt else None]
     operands = x, _constants(op, x), op.weights, g, residuals[0] if residuals else None

@@ -8,10 +8,9 @@ from typing import Any
 import jax
 
 from lrnjax._core.dtypes import statistic_dtype
-from lrnjax._core.op import Backend, Constant, Op
+from lrnjax._core.op import Constant, Op
 from lrnjax._math.padding import Padding
-from lrnjax._math.stencil import Stencil
-from lrnjax._math.stencil import Window as Window
+from lrnjax._math.stencil import Stencil, Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +35,6 @@ class LRN(Op):
 
     def result_types(self, x: Any) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(x.shape, t) for t in (x.dtype, statistic_dtype(x.dtype))]
-
-    def backends(self) -> dict[str, Backend]:
-        from lrnjax._ops.lrn import conv, native, pallas, xla
-
-        return {"native": native, "pallas": pallas, "xla": xla, "conv": conv}
 
     @property
     def stencil(self) -> Stencil:

@@ -1,9 +1,9 @@
-"""Padding other than zeros, for code that lacks it: extend the array, pad with zeros, and crop."""
+"""Padding other than zeros, above a back end: extend the array, pad with zeros, and crop."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,51 +11,77 @@ from jax import lax
 
 from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._math.stencil import Stencil
-from lrnjax._ops.lrn.op import LRN, Window
+from lrnjax._ops.lrn.op import LRN
 
 
-def _crop(v: jax.Array, windows: Sequence[Window]) -> jax.Array:
-    for w in windows:
+@dataclasses.dataclass(frozen=True)
+class Padded:
+    """`backend`, on an extended copy of x."""
+
+    backend: Any
+
+    def needs_copy(self, op: LRN, target: Target) -> bool:
+        """Elsewhere the window sum pads by itself, which keeps a banded product small."""
+        return op.padding != "zeros" and target.platform not in ("cpu", "any")
+
+    def refusal(self, op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
+        return self.backend.refusal(op, x, target)
+
+    def forward(
+        self, op: LRN, x: jax.Array, *, save: bool, target: Target
+    ) -> tuple[jax.Array, Residuals]:
+        if not self.needs_copy(op, target):
+            return self.backend.forward(op, x, save=save, target=target)
+        extended = op.stencil.extend(x)
+        y, residuals = self.backend.forward(_with_zeros(op), extended, save=save, target=target)
+        return _crop(op, y), tuple(_crop(op, v) for v in residuals)
+
+    def backward(
+        self,
+        op: LRN,
+        x: jax.Array,
+        residuals: Residuals,
+        g: jax.Array,
+        *,
+        wrt: frozenset[str],
+        target: Target,
+    ) -> tuple[Gradients, jax.Array]:
+        """The added elements get a cotangent of 0, so that they count only as neighbours."""
+        if not self.needs_copy(op, target):
+            return self.backend.backward(op, x, residuals, g, wrt=wrt, target=target)
+        (scale,) = residuals
+        reach = {w.axis: (w.before, w.after) for w in op.windows}
+        widths = [reach.get(axis, (0, 0)) for axis in range(-x.ndim, 0)]
+        # Widen first, so that the gradients of an element's copies are added before any rounding.
+        extended, add_up_copies = jax.vjp(op.stencil.extend, x.astype(scale.dtype))
+        dop, dx = self.backend.backward(
+            _with_zeros(op),
+            extended,
+            (jnp.pad(scale, widths, constant_values=1),),  # a kernel would recompute a 0
+            Stencil(op.windows).extend(g.astype(scale.dtype)),
+            wrt=wrt,
+            target=target,
+        )
+        return dop, add_up_copies(dx)[0].astype(x.dtype)
+
+
+class PaddedKernel(Padded):
+    """The same for the CPU kernel, which pads only with zeros."""
+
+    SPLITS_BATCH: ClassVar = True
+
+    def needs_copy(self, op: LRN, target: Target) -> bool:
+        return op.padding != "zeros"
+
+    def drawback(self, op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
+        return self.backend.drawback(op, x, target)
+
+
+def _with_zeros(op: LRN) -> LRN:
+    return dataclasses.replace(op, padding="zeros")
+
+
+def _crop(op: LRN, v: jax.Array) -> jax.Array:
+    for w in op.windows:
         v = lax.slice_in_dim(v, w.before, v.shape[w.axis] - w.after, axis=w.axis)
     return v
-
-
-def forward(
-    zero_padded: Callable[..., tuple[jax.Array, Residuals]],
-    op: LRN,
-    x: jax.Array,
-    save: bool,
-    target: Target,
-) -> tuple[jax.Array, Residuals]:
-    x = op.stencil.extend(x)
-    y, residuals = zero_padded(
-        dataclasses.replace(op, padding="zeros"), x, save=save, target=target
-    )
-    return _crop(y, op.windows), tuple(_crop(v, op.windows) for v in residuals)
-
-
-def backward(
-    zero_padded: Callable[..., tuple[Gradients, jax.Array]],
-    op: LRN,
-    x: jax.Array,
-    scale: jax.Array,
-    g: jax.Array,
-    wrt: frozenset[str],
-    target: Target,
-) -> tuple[Gradients, jax.Array]:
-    """The added elements get a cotangent of 0, so that they count only as neighbours."""
-    # Widen first, so that the gradients of an element's copies are added before they are rounded.
-    wide, g = x.astype(scale.dtype), g.astype(scale.dtype)
-    reach = {w.axis: (w.before, w.after) for w in op.windows}
-    widths = [reach.get(axis, (0, 0)) for axis in range(-x.ndim, 0)]
-    with_copies = op.stencil.extend
-    dop, dx = zero_padded(
-        dataclasses.replace(op, padding="zeros"),
-        with_copies(wide),
-        (jnp.pad(scale, widths, constant_values=1),),  # a kernel would recompute a 0
-        Stencil(op.windows).extend(g),
-        wrt=wrt,
-        target=target,
-    )
-    _, add_up_copies = jax.vjp(with_copies, _crop(dx, op.windows))
-    return dop, add_up_copies(dx)[0].astype(x.dtype)

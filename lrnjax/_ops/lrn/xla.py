@@ -26,7 +26,7 @@ from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._math import ranges
 from lrnjax._math.stencil import Stencil
 from lrnjax._math.window_sum import MOST_SLICES, window_sum
-from lrnjax._ops.lrn import one_fusion, padding, validity, whole_range
+from lrnjax._ops.lrn import one_fusion, validity, whole_range
 from lrnjax._ops.lrn.op import LRN
 from lrnjax._ops.lrn.terms import constant_grads, ratio_of, times_power
 
@@ -45,8 +45,6 @@ def forward(
     """`sum_over` is `W`."""
     branches = _can_branch(op, target, sum_over)
     if not branches and not ranges.is_differentiated(target):
-        if op.padding != "zeros":
-            return padding.forward(forward, op, x, save, target)
         y, scale = whole_range.forward(op, x, unroll=True)
         return y, (scale,)
 
@@ -80,10 +78,7 @@ def backward(
     if not branches and target.platform == "cpu":  # on several devices
         return redo(x)
     if not branches and not ranges.is_differentiated(target) and one_fusion.suits(op):
-        if op.padding == "zeros":
-            return one_fusion.backward(op, x, residuals, g, wrt, target)
-        (scale,) = residuals or forward(op, x, save=True, target=target)[1]
-        return padding.backward(backward, op, x, scale, g, wrt, target)
+        return one_fusion.backward(op, x, residuals, g, wrt, target)
 
     scale = residuals[0] if residuals else op.k + op.a * sum_over(x * x, op.stencil, target)
     valid = validity.is_valid(

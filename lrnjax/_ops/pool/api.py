@@ -13,11 +13,21 @@ from jax import lax
 from lrnjax._core import autodiff, checks
 from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.dtypes import statistic_dtype
-from lrnjax._core.op import Implementation
+from lrnjax._core.op import Backends, Implementation
+from lrnjax._ops.lrn.api import BACKENDS as LRN_BACKENDS
 from lrnjax._ops.lrn.api import Reduction, make_lrn_op
+from lrnjax._ops.pool import native, pallas
 from lrnjax._ops.pool.op import Pool, PoolWindow
+from lrnjax._ops.pool.xla import AroundLRN
 
-Padding = str | int | Sequence[int | Sequence[int]]
+BACKENDS = Backends(
+    native=native,
+    pallas=pallas,
+    xla=AroundLRN(LRN_BACKENDS["xla"]),
+    conv=AroundLRN(LRN_BACKENDS["conv"]),
+)
+
+PoolPadding = str | int | Sequence[int | Sequence[int]]
 
 
 def local_response_norm_pool(
@@ -28,7 +38,7 @@ def local_response_norm_pool(
     relu: bool = False,
     window_shape: Ints = (3, 3),
     strides: Ints | None = 2,
-    padding: Padding = "VALID",
+    padding: PoolPadding = "VALID",
     ceil_mode: bool = False,
     pool_first: bool = False,
     alpha: ArrayLike = 1e-4,
@@ -76,7 +86,7 @@ def local_response_norm_pool(
     geometry = window_shape, strides, padding, ceil_mode
     lrn = size, alpha, beta, k, axis, reduction, before
     op = make_pool_op(x, bias, relu, pool_first, *geometry, *lrn)
-    return autodiff.apply(op, x, implementation=implementation)
+    return autodiff.apply(BACKENDS, op, x, implementation=implementation)
 
 
 def make_pool_op(

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from lrnjax._core.dtypes import statistic_dtype
-from lrnjax._core.op import Backend, Op
+from lrnjax._core.op import Op
 from lrnjax._ops.lrn.op import LRN
 
 
@@ -57,11 +57,6 @@ class Pool(Op):
             shape[window.axis] = window.output_length(shape[window.axis])
         dtypes = [x.dtype, winner_dtype(self.windows), statistic_dtype(x.dtype)]
         return [jax.ShapeDtypeStruct(shape, t) for t in dtypes[: 2 + self.pool_first]]
-
-    def backends(self) -> dict[str, Backend]:
-        from lrnjax._ops.pool import conv, native, pallas, xla
-
-        return {"native": native, "pallas": pallas, "xla": xla, "conv": conv}
 
 
 def winner_dtype(windows: tuple[PoolWindow, ...]) -> np.dtype:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
@@ -9,54 +11,56 @@ from lrnjax._core import jax_compat
 from lrnjax._core.op import Backend, Gradients, Residuals, Target
 from lrnjax._math.elementwise import along_axis
 from lrnjax._math.ranges import is_differentiated
-from lrnjax._ops.lrn import xla as lrn_xla
 from lrnjax._ops.pool.max_pool import max_pool, unpool
 from lrnjax._ops.pool.op import Pool
 
 
-def refusal(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> None:
-    return None
+@dataclasses.dataclass(frozen=True)
+class AroundLRN:
+    """A back end that adds the bias, the ReLU and the pooling to one of LRN's."""
 
+    lrn: Backend
 
-def forward(
-    op: Pool, x: jax.Array, *, save: bool, target: Target, lrn: Backend = lrn_xla
-) -> tuple[jax.Array, Residuals]:
-    """`lrn` is the back end for the normalization."""
-    u = _relu(op, _with_bias(op, x), target)
-    if op.pool_first:
-        pooled, winner = max_pool(u, op.windows, target)
-        y, _ = lrn.forward(op.lrn, pooled, save=False, target=target)
-        return y, (winner, pooled)
-    v, _ = lrn.forward(op.lrn, _stored_on_a_cpu(op, u, target), save=False, target=target)
-    y, winner = max_pool(v, op.windows, target)
-    return y, (winner,)
+    def refusal(self, op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> None:
+        return None
 
+    def forward(
+        self, op: Pool, x: jax.Array, *, save: bool, target: Target
+    ) -> tuple[jax.Array, Residuals]:
+        u = _relu(op, _with_bias(op, x), target)
+        if op.pool_first:
+            pooled, winner = max_pool(u, op.windows, target)
+            y, _ = self.lrn.forward(op.lrn, pooled, save=False, target=target)
+            return y, (winner, pooled)
+        v, _ = self.lrn.forward(op.lrn, _stored_on_a_cpu(op, u, target), save=False, target=target)
+        y, winner = max_pool(v, op.windows, target)
+        return y, (winner,)
 
-def backward(
-    op: Pool,
-    x: jax.Array,
-    residuals: Residuals,
-    g: jax.Array,
-    *,
-    wrt: frozenset[str],
-    target: Target,
-    lrn: Backend = lrn_xla,
-) -> tuple[Gradients, jax.Array]:
-    constants = frozenset(name.removeprefix("lrn.") for name in wrt - {"bias"})
-    winner = residuals[0]
-    if op.pool_first:
-        z, u, dv = residuals[1], residuals[1], g
-    else:
-        z = _with_bias(op, x)
-        u = _stored_on_a_cpu(op, _relu_again(op, z, target), target)
-        dv = _stored_on_a_cpu(op, unpool(g, winner, op.windows, x.shape), target)
-    dlrn, du = lrn.backward(op.lrn, u, (), dv, wrt=constants, target=target)
-    if op.relu:  # test z, not u, so that a GPU need not store u
-        du = jnp.where(z <= 0, 0.0, du)
-    dop = {f"lrn.{name}": dlrn[name] for name in constants}
-    if "bias" in wrt:
-        dop["bias"] = du.sum([axis for axis in range(-x.ndim, 0) if axis != op.channel_axis])
-    return dop, unpool(du, winner, op.windows, x.shape) if op.pool_first else du
+    def backward(
+        self,
+        op: Pool,
+        x: jax.Array,
+        residuals: Residuals,
+        g: jax.Array,
+        *,
+        wrt: frozenset[str],
+        target: Target,
+    ) -> tuple[Gradients, jax.Array]:
+        constants = frozenset(name.removeprefix("lrn.") for name in wrt - {"bias"})
+        winner = residuals[0]
+        if op.pool_first:
+            z, u, dv = residuals[1], residuals[1], g
+        else:
+            z = _with_bias(op, x)
+            u = _stored_on_a_cpu(op, _relu_again(op, z, target), target)
+            dv = _stored_on_a_cpu(op, unpool(g, winner, op.windows, x.shape), target)
+        dlrn, du = self.lrn.backward(op.lrn, u, (), dv, wrt=constants, target=target)
+        if op.relu:  # test z, not u, so that a GPU need not store u
+            du = jnp.where(z <= 0, 0.0, du)
+        dop = {f"lrn.{name}": dlrn[name] for name in constants}
+        if "bias" in wrt:
+            dop["bias"] = du.sum([axis for axis in range(-x.ndim, 0) if axis != op.channel_axis])
+        return dop, unpool(du, winner, op.windows, x.shape) if op.pool_first else du
 
 
 def _stored_on_a_cpu(op: Pool, v: jax.Array, target: Target) -> jax.Array:

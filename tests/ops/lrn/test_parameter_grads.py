@@ -11,9 +11,10 @@ import pytest
 import lrnjax
 from lrnjax import _cpu
 from lrnjax._core.op import Target
+from lrnjax._math.stencil import Window
 from lrnjax._ops.lrn import native
 from lrnjax._ops.lrn.divisive import make_divisive_op
-from lrnjax._ops.lrn.op import LRN, Window
+from lrnjax._ops.lrn.op import LRN
 from tests import oracle
 from tests.support import jit_quickly
 

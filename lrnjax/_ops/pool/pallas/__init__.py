@@ -33,8 +33,6 @@ def refusal(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
         return f"it pools over 2 axes, and this call over {len(op.windows)}"
     if op.lrn.parameters:
         return devices.STATIC_CONSTANTS
-    if target.mapped:
-        return "vmap over the bias, or over its gradient, is not supported"
     if (largest := max(max(w.size, w.stride) for w in op.windows)) > _LARGEST_POOLING:
         return (
             f"it needs window_shape and strides of at most {_LARGEST_POOLING}, and one is {largest}"
