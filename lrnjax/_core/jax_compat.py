@@ -18,7 +18,7 @@ from jax.extend.backend import get_default_device as default_device
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from lrnjax._core.op import Target
+from lrnjax._core.op import Tangents, Target
 
 __all__ = ["Primitive", "default_device"]
 
@@ -83,6 +83,15 @@ def stored(v: jax.Array, axis: int) -> jax.Array:
 def is_zero_tangent(tangent: Any) -> bool:
     """Whether a tangent or cotangent is known to be zero, as that of an integer array is."""
     return isinstance(tangent, SymbolicZero | ad.Zero) or tangent.dtype == jax.dtypes.float0
+
+
+def varying_tangents(**tangents: Any) -> Tangents:
+    """Leaves out those that are known to be zero, and those of static fields."""
+    return {
+        name: tangent
+        for name, tangent in tangents.items()
+        if not isinstance(tangent, float | None) and not is_zero_tangent(tangent)
+    }
 
 
 def register_cpu_target(name: str, capsule: Any) -> None:

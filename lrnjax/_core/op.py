@@ -14,6 +14,7 @@ Implementation: TypeAlias = Literal["native", "pallas", "xla", "conv", "plain"]
 Constant: TypeAlias = float | jax.Array  # a float is static
 Residuals: TypeAlias = tuple[jax.Array, ...]
 Gradients: TypeAlias = dict[str, jax.Array]  # by the parameter's name
+Tangents: TypeAlias = dict[str, jax.Array]  # of the arguments that vary, by name
 
 
 @dataclasses.dataclass(frozen=True)

@@ -126,6 +126,19 @@ def test_lrn_with_the_usual_powers(form, settings):
     check_lrn(form, parameter_sets=[{}], **settings)
 
 
+@pytest.mark.parametrize(
+    ("alpha", "beta", "k"), [(1e4, 1.0, 1e-9), (1e-9, 1.0, 1e9), (1e-9, 0.1, 2.0)]
+)
+@pytest.mark.parametrize("form", ["gpu"], indirect=True)
+def test_the_ends_of_the_constants_that_a_gpu_takes_for_usual(form, alpha, beta, k):
+    settings = {"size": 4, "alpha": alpha, "beta": beta, "k": k}
+    options = settings | {"return_scale": True, "implementation": form.implementation}
+    program = jit_quickly(functools.partial(lrnjax.local_response_norm, **options))
+    for x in inputs():
+        for actual, expected in zip(program(x), oracle.lrn_all(x, x, **settings), strict=False):
+            assert_right(actual, expected)
+
+
 @pytest.mark.parametrize("form", ["conv", "gpu", "plain", "native"], indirect=True)
 def test_weights_that_are_tiny_or_zero(form):
     cases = [(WEIGHTS, 0.75, 1), (WEIGHTS, 0.5, 0), (np.roll(WEIGHTS, -1) * 1e4, 0.25, 1e-3)]

@@ -21,17 +21,16 @@ from jax import lax
 
 from lrnjax._core import jax_compat
 from lrnjax._core.dtypes import widen
-from lrnjax._core.op import Constant, Pytree
+from lrnjax._core.op import Constant, Pytree, Tangents
 from lrnjax._math.elementwise import along_axis, inverse_power, one_if_zero
-from lrnjax._math.fallback import any_in_batch, has_nan, nan_unless, recomputed, redo_if
 from lrnjax._math.mixing import mix_axis
 from lrnjax._math.padding import Padding, fold, pad
 from lrnjax._math.pieces import count_pieces, map_pieces
+from lrnjax._math.ranges import any_in_batch, has_nan, nan_unless, recomputed, redo_if
 from lrnjax._math.slices import centred_reach, slice_from, sliced_sum
 from lrnjax._math.wide import Wide
 
 T = TypeVar("T")
-Tangents = dict[str, jax.Array]  # of the arguments that vary, by name
 
 _SHARE_OF_RANGE = 0.7  # of the dtype's exponents, that `gain / scale` may take in the fast form
 _MOST_PIECES = 8
@@ -89,11 +88,7 @@ def _forward(call: GDN, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 def _jvp(primals: tuple[GDN, jax.Array], tangents: Any) -> tuple[jax.Array, jax.Array]:
     (call, x), (dcall, dx) = primals, tangents
     named = {name: getattr(dcall, name) for name in ("gamma", "beta", "alpha", "exponent")}
-    varying = {
-        name: tangent
-        for name, tangent in (named | {"x": dx}).items()
-        if not isinstance(tangent, float) and not jax_compat.is_zero_tangent(tangent)
-    }
+    varying = jax_compat.varying_tangents(**named, x=dx)
     with jax_compat.keeping_float64(x):
         y, sums, failed = _forward(call, x)
         return y, _tangent(call, x, sums, failed, varying)

@@ -26,18 +26,16 @@ from jax import lax
 
 from lrnjax._core import jax_compat
 from lrnjax._core.dtypes import widen
-from lrnjax._core.op import Constant, Pytree
+from lrnjax._core.op import Constant, Pytree, Tangents
 from lrnjax._math.elementwise import one_if_zero
-from lrnjax._math.fallback import has_nan, nan_unless, recomputed, redo_if
 from lrnjax._math.gaussian import NARROWEST, gaussian_weights
 from lrnjax._math.padding import Padding
 from lrnjax._math.pieces import count_pieces, map_pieces
+from lrnjax._math.ranges import has_nan, nan_unless, recomputed, redo_if
 from lrnjax._math.separable import SeparableWindow
 
 T = TypeVar("T")
 Variance = Literal["window", "residual"]
-Arrays = list[jax.Array]
-Tangents = dict[str, jax.Array]  # of the arguments that vary, by name
 
 _PIECE = 2**17  # elements: the temporaries of a piece stay in a CPU's cache
 
@@ -97,12 +95,7 @@ def _forward(call: LCN, x: jax.Array) -> tuple[jax.Array, Moments, jax.Array, ja
 @functools.partial(_with_rule.defjvp, symbolic_zeros=True)
 def _jvp(primals: tuple[LCN, jax.Array], tangents: Any) -> tuple[jax.Array, jax.Array]:
     (call, x), (dcall, dx) = primals, tangents
-    named = {"sigma": dcall.sigma, "k": dcall.k, "minimum": dcall.minimum, "x": dx}
-    varying = {
-        name: tangent
-        for name, tangent in named.items()
-        if not isinstance(tangent, float | None) and not jax_compat.is_zero_tangent(tangent)
-    }
+    varying = jax_compat.varying_tangents(sigma=dcall.sigma, k=dcall.k, minimum=dcall.minimum, x=dx)
 
     def branch(rule: Callable[..., jax.Array], saved: Any) -> Callable[[], jax.Array]:
         def rounded_once(call: LCN, x: jax.Array, saved: Any, d: Tangents) -> jax.Array:
@@ -172,7 +165,7 @@ def _gain(call: LCN, std: jax.Array) -> jax.Array:
 
 def _centred(call: LCN, x: jax.Array, offset: jax.Array) -> jax.Array:
     """`x - mean`."""
-    return x - _anchor(call, x) - offset if call.channel_axes else -offset
+    return x - _anchor(call, x) - offset if call.channel_axes else 0.0 - offset
 
 
 def _anchor(call: LCN, x: jax.Array) -> jax.Array:
@@ -210,7 +203,7 @@ def _blurred(call: LCN, window: SeparableWindow, v: jax.Array) -> jax.Array:
     return window.blurred(v.mean(call.channel_axes, keepdims=True))
 
 
-def _over_channels(call: LCN, x: jax.Array) -> Arrays:
+def _over_channels(call: LCN, x: jax.Array) -> list[jax.Array]:
     """The anchor, and with a channel axis the offset and the variance over it."""
     if not call.channel_axes:
         return [x]
@@ -221,7 +214,7 @@ def _over_channels(call: LCN, x: jax.Array) -> Arrays:
 
 
 def _offset_along(
-    window: SeparableWindow, axis: int, anchors: jax.Array, so_far: Arrays
+    window: SeparableWindow, axis: int, anchors: jax.Array, so_far: list[jax.Array]
 ) -> jax.Array:
     """`so_far` has the offset over the earlier axes, if there are any."""
     anchors = window.crop_before(anchors, axis)
@@ -230,7 +223,11 @@ def _offset_along(
 
 
 def _variance_along(
-    window: SeparableWindow, axis: int, anchors: jax.Array, so_far: Arrays, offset: jax.Array
+    window: SeparableWindow,
+    axis: int,
+    anchors: jax.Array,
+    so_far: list[jax.Array],
+    offset: jax.Array,
 ) -> jax.Array:
     """`so_far` has the offset and the variance over the earlier axes, if there are any."""
     # With copies of its own, the variance shares no tap with the offset, which XLA would store.

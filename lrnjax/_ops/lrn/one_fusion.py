@@ -1,4 +1,4 @@
-"""`xla`'s backward pass for a small window on an accelerator, as a single fusion.
+"""`xla` for a small window on an accelerator: each pass is a single fusion, with no branch.
 
 Every element repeats its neighbours' arithmetic, so that no temporary array goes through memory.
 What XLA stores depends on which expressions are shared, so count the bytes after any change.
@@ -13,15 +13,42 @@ import jax.numpy as jnp
 
 from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._math import ranges
+from lrnjax._math.elementwise import inverse_power
 from lrnjax._math.stencil import Stencil, Window
-from lrnjax._ops.lrn import validity
+from lrnjax._ops.lrn import validity, whole_range
 from lrnjax._ops.lrn.op import LRN
 from lrnjax._ops.lrn.terms import constant_grads, ratio_of, times_power
 
 _MOST_TAPS = 16  # of a box: a larger one takes fewer instructions an axis at a time
+_LARGEST_SCALE = 2.0**120  # whose inverse is a normal number
+_SHRINK = 2.0**-72  # brings the largest scale of the usual constants within float32
 
 
-def suits(op: LRN) -> bool:
+def forward(op: LRN, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`y` and the scale, over the whole range.
+
+    With the usual constants only an overflow can spoil a scale. It is then enough to sum shrunken
+    squares too, which takes half of the instructions of `whole_range`.
+    """
+    if not _has_usual_constants(op, x):
+        return whole_range.forward(op, x, unroll=True)
+    taps = op.stencil.shifts(x)
+    scale = op.k + op.a * op.stencil.add(v * v for v in taps)
+    shrunken = op.a * op.stencil.add(jnp.square(v * _SHRINK) for v in taps)  # k would not show
+    fits = scale < _LARGEST_SCALE
+    scale = jnp.where(fits, scale, shrunken)
+    unit, half = (jnp.where(fits, 1.0, jnp.full_like(x, _SHRINK**p)) for p in (-1, op.beta))
+    return x * inverse_power(scale, op.beta) * half * half, scale * unit * unit
+
+
+def _has_usual_constants(op: LRN, x: jax.Array) -> bool:
+    if op.parameters or x.dtype != jnp.float32:
+        return False
+    a, beta, k = map(float, op.constants)
+    return 1e-9 <= a * op.taps <= 1e4 and 0 <= beta <= 1 and 1e-9 <= k <= 1e9
+
+
+def suits_backward(op: LRN) -> bool:
     return op.weights is not None or op.taps <= _MOST_TAPS
 
 

@@ -8,8 +8,8 @@ With `W` for the window sum, and `Wᵀ` for its transpose:
     dx     = direct - 2 * a * beta * x * Wᵀ(direct * x / scale)
 
 These give NaN where the scale is too large or too small for floats, and `whole_range` then redoes
-the call. An accelerator cannot afford that branch for a small window. There the forward pass is
-always that of `whole_range`, and the backward pass keeps its NaNs.
+the call. An accelerator cannot afford that branch for a small window. There `one_fusion` runs: its
+forward pass is always right, and its backward pass keeps the NaNs.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def forward(
     """`sum_over` is `W`."""
     branches = _can_branch(op, target, sum_over)
     if not branches and not ranges.is_differentiated(target):
-        y, scale = whole_range.forward(op, x, unroll=True)
+        y, scale = one_fusion.forward(op, x)
         return y, (scale,)
 
     scale = op.k + op.a * sum_over(x * x, op.stencil, target)
@@ -77,7 +77,7 @@ def backward(
     redo = functools.partial(whole_range.backward, op, g=g, wrt=wrt, unroll=not branches)
     if not branches and target.platform == "cpu":  # on several devices
         return redo(x)
-    if not branches and not ranges.is_differentiated(target) and one_fusion.suits(op):
+    if not branches and not ranges.is_differentiated(target) and one_fusion.suits_backward(op):
         return one_fusion.backward(op, x, residuals, g, wrt, target)
 
     scale = residuals[0] if residuals else op.k + op.a * sum_over(x * x, op.stencil, target)
