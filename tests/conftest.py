@@ -19,6 +19,15 @@ def x64():
 
 
 @pytest.fixture
+def quickly():
+    """For programs that run once on tiny arrays, where optimizing would only cost time."""
+    usual = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", usual)
+
+
+@pytest.fixture
 def needs_native():
     """An install without a compiler has no `native`. In CI that is a failure."""
     choice = lrnjax.choose_implementation(jax.ShapeDtypeStruct((8,), "float32"), platform="cpu")

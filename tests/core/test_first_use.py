@@ -17,6 +17,7 @@ import lrnjax
 from lrnjax._core import autodiff, compare, dispatch, first_use, jax_compat
 from lrnjax._core.op import Target
 from lrnjax._ops.lrn import native
+from lrnjax._ops.lrn.api import BACKENDS
 from tests import oracle
 from tests.family import kernel_calls
 
@@ -174,9 +175,8 @@ def test_the_check_runs_in_any_context(checks, monkeypatch, context, right):
 
 def choose(target, name=None, required=False):
     x = jax.ShapeDtypeStruct(X.shape, X.dtype)
-    return dispatch.choose(
-        probe(None, x)[0], x, target, dispatch.Request(name, required), warn=True
-    )
+    call = dispatch.LocalCall(probe(None, x)[0], x, target)
+    return dispatch.choose(call, dispatch.Request(BACKENDS, name, required), warn=True)
 
 
 @pytest.mark.parametrize("kind", [None, "another kind"])

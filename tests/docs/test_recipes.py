@@ -6,8 +6,8 @@ import pytest
 from scipy import ndimage, signal
 
 from tests import family, oracle
-from tests.docs.quick import compile_quickly as compile_quickly
 from tests.docs.recipes import IMPORTS, PAGE, RECIPES, run
+from tests.layers.conftest import compile_quickly as compile_quickly
 from tests.support import run_python
 
 

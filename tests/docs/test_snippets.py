@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import lrnjax
-from tests.docs.quick import compile_quickly as compile_quickly
+from tests.layers.conftest import compile_quickly as compile_quickly
 from tests.models import graphs
 
 ROOT = Path(__file__).parents[2]

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from lrnjax.models import GoogLeNet
-from tests.docs.quick import compile_quickly as compile_quickly
+from tests.layers.conftest import compile_quickly as compile_quickly
 from tests.models import graphs
 
 LAYER = "pool1/norm1"

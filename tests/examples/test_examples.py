@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.docs.quick import compile_quickly as compile_quickly
 from tests.examples.runs import SHORT, idx, losses, write_stripes
+from tests.layers.conftest import compile_quickly as compile_quickly
 
 on_cpu_devices = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="needs 8 CPU devices")
 

@@ -81,7 +81,7 @@ def porting(x: jax.Array) -> None:
     settings["bias"]  # type: ignore[typeddict-item]
     conventions.tensorflow(size=5)  # type: ignore[call-arg]
     lrnjax.l2_normalize(x, **settings)  # type: ignore[call-overload]
-    lrnjax.nnx.LocalResponseNormPool(**conventions.bigdl_within_channel())  # type: ignore[arg-type]
+    lrnjax.nnx.LocalResponseNormPool(**conventions.bigdl_within_channel(axis=(1, 2)))  # type: ignore[arg-type]
 
 
 class InLinen(nn.Module):
