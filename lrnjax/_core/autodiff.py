@@ -1,7 +1,8 @@
 """Applying an operator, with its back ends' hand-derived backward rule as the derivative.
 
-The backward rule is a `custom_vjp`. On its own that forbids forward mode, so a `custom_jvp`
-around it gives the rule's transpose. `grad` transposes that back, and so runs the rule itself.
+The backward rule is a `custom_vjp`. On its own that forbids forward mode, so it is wrapped in a
+`custom_jvp`, whose tangent is the transpose of the backward rule. `grad` transposes that tangent
+again, and so runs the backward rule itself.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from lrnjax._core.jax_compat import is_zero_tangent
 from lrnjax._core.op import Backends, Implementation, Op, Residuals
 from lrnjax._core.primitive import Arrays, bind, inline
 
-_DESCRIBE = object()  # as `implementation`, it makes a function return its back ends and its `Op`
+# Passed as `implementation`, this makes a public function return its back ends and its `Op`.
+_DESCRIBE = object()
 
 
 class _Options(NamedTuple):
@@ -52,7 +54,7 @@ def describe(
     kwargs: Mapping[str, Any],
     args: Sequence[Any] = (),
 ) -> tuple[Backends, Op]:
-    """What a public function would apply, with types in place of its parameters.
+    """The back ends and the `Op` of a public function's call, with types in place of arrays.
 
     A `jax.ShapeDtypeStruct` may stand for any array among the arguments.
     """
@@ -88,7 +90,7 @@ def _apply(options: _Options, op: Op, x: jax.Array) -> Any:
     if options.request.name == "plain":
         results = inline("forward" if options.return_residuals else "value", options.request, op, x)
     else:
-        results = _any_mode(options, op, x)
+        results = _with_jvp(options, op, x)
     return tuple(results) if options.return_residuals else results[0]
 
 
@@ -102,7 +104,7 @@ def _input_gradient(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=[0])
-def _reverse_mode(options: _Options, op: Op, x: jax.Array) -> Arrays:
+def _with_vjp(options: _Options, op: Op, x: jax.Array) -> Arrays:
     return bind("forward" if options.return_residuals else "value", options.request, op, x)
 
 
@@ -121,12 +123,12 @@ def _backward(options: _Options, saved: Any, cotangents: Arrays) -> tuple[Op, ja
     return dop, gradients.get("x")
 
 
-_reverse_mode.defvjp(_forward, _backward)
+_with_vjp.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
-def _any_mode(options: _Options, op: Op, x: jax.Array) -> Arrays:
-    return _reverse_mode(options, op, x)
+def _with_jvp(options: _Options, op: Op, x: jax.Array) -> Arrays:
+    return _with_vjp(options, op, x)
 
 
 def _jvp(options: _Options, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -139,16 +141,17 @@ def _jvp(options: _Options, primals: Sequence[Any], tangents: Sequence[Any]) -> 
     def arguments(values: dict[str, jax.Array]) -> tuple[Op, jax.Array]:
         return jax.tree.unflatten(jax.tree.structure((op, x)), (inputs | values).values())
 
-    def by_the_rule(values: dict[str, jax.Array]) -> tuple[jax.Array, Arrays]:
-        y, *residuals = _reverse_mode(options._replace(wrt=tuple(active)), *arguments(values))
+    def with_backward_rule(values: dict[str, jax.Array]) -> tuple[jax.Array, Arrays]:
+        y, *residuals = _with_vjp(options._replace(wrt=tuple(active)), *arguments(values))
         return y, residuals
 
-    y, pullback, residuals = jax.vjp(by_the_rule, point, has_aux=True)
+    y, pullback, residuals = jax.vjp(with_backward_rule, point, has_aux=True)
     (dy,) = jax.linear_transpose(pullback, y)((active,))
     if not residuals:
         return [y], [dy]
 
-    # The rule covers y alone. The checkpoint keeps autodiff from saving intermediate arrays.
+    # The backward rule covers only y, so JAX differentiates the residuals that are returned.
+    # The checkpoint keeps it from saving intermediate arrays.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def by_autodiff(values: dict[str, jax.Array]) -> Arrays:
         return inline("forward", options.request, *arguments(values))[1:]
@@ -156,4 +159,4 @@ def _jvp(options: _Options, primals: Sequence[Any], tangents: Sequence[Any]) -> 
     return [y, *residuals], [dy, *jax.jvp(by_autodiff, [point], [active])[1]]
 
 
-_any_mode.defjvp(_jvp, symbolic_zeros=True)
+_with_jvp.defjvp(_jvp, symbolic_zeros=True)

@@ -14,12 +14,13 @@ import numpy as np
 from lrnjax._core import jax_compat
 from lrnjax._core.op import Backend, Op, Target
 
-_TOLERANCE = 2e-5  # of the largest value, for two float32 results; a 16-bit one adds a rounding
-_NUDGE = 1e-3  # of x: far more than a rounding, yet it changes few maxima
+_TOLERANCE = 2e-5  # relative to the largest value; one rounding in the result's dtype is added
+_PERTURBATION = 1e-3  # relative to x: far more than a rounding error, yet it moves few maxima
+_LONGEST_ERROR = 500  # characters
 
 
 class Example(NamedTuple):
-    """A call, a cotangent of its `y`, and what `xla` makes of them in float32."""
+    """A call, a cotangent of its `y`, and `xla`'s results for them in float32."""
 
     op: Op
     x: np.ndarray
@@ -46,11 +47,11 @@ def make_example(xla: Backend, op: Op, shape: tuple[int, ...], device: Any) -> E
     g = rng.integers(1, 256, op.result_types(x)[0].shape).astype(np.float32) / 64
     run = _runner(xla, device, cache=True)
 
-    # Where a nudge changes a choice, such as a pool's maximum, a right kernel may make either.
-    # So no gradient is sent there.
+    # A correct kernel may break a near tie for a pool's maximum either way. So the cotangent is 0
+    # wherever a small change of x moves the maximum.
     choices = run(op, x, g).choices
-    for nudged in _nudged(x, rng) if choices else ():
-        for choice, other in zip(choices, run(op, nudged, g).choices, strict=True):
+    for perturbed in _perturbed(x, rng) if choices else ():
+        for choice, other in zip(choices, run(op, perturbed, g).choices, strict=True):
             g = g * (choice == other)
     return Example(op, x, g, run(op, x, g).by_name, device)
 
@@ -64,7 +65,7 @@ def fault(kernel: Backend, example: Example, dtype: Any, *, cache: bool = True) 
     try:
         results = _runner(kernel, device, cache)(op, x.astype(dtype), g.astype(dtype)).by_name
     except Exception as error:  # Pallas, ptxas and the driver raise all kinds
-        return f"{type(error).__name__}: {textwrap.shorten(str(error), 500)}"
+        return f"{type(error).__name__}: {textwrap.shorten(str(error), _LONGEST_ERROR)}"
     for name in sorted(results, key=lambda name: name != "y"):  # a wrong y spoils the rest
         actual, wanted = results[name].astype(np.float32), expected[name]
         rounding = float(jnp.finfo(results[name].dtype).eps)
@@ -75,11 +76,11 @@ def fault(kernel: Backend, example: Example, dtype: Any, *, cache: bool = True) 
     return None
 
 
-def _nudged(x: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """Each way along two directions. Equal values move alike, so exact ties are still checked."""
+def _perturbed(x: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """`x` moved both ways in two random directions. Equal values stay equal, to test exact ties."""
     values, index = np.unique(x, return_inverse=True)
-    for nudge in rng.uniform(-_NUDGE, _NUDGE, (2, values.size)):
-        for factor in (1 + nudge, 1 - nudge):
+    for change in rng.uniform(-_PERTURBATION, _PERTURBATION, (2, values.size)):
+        for factor in (1 + change, 1 - change):
             yield (values * factor).astype(np.float32)[index].reshape(x.shape)
 
 

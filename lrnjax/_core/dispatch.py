@@ -52,7 +52,7 @@ class LocalCall(NamedTuple):
     x: jax.ShapeDtypeStruct
     target: Target
     split_axes: bool = False  # the type of x says that a normalized axis is split among devices
-    mapped: bool = False  # it runs under `vmap`, with each example's own parameters or gradients
+    mapped: bool = False  # under `vmap`, and parameters or their gradients differ by example
 
 
 def prefer_implementation(name: Implementation | None) -> AbstractContextManager[None]:
@@ -99,24 +99,24 @@ def choose(call: LocalCall, request: Request, *, warn: bool = False) -> Choice:
             )
         return Choice(request.name, "it was asked for")
 
-    passed_over: list[str] = []
+    skipped: list[str] = []
     for name in dict.fromkeys(filter(None, [request.name, *backends])):
         preferred = name == request.name
-        reason = _refusal(backends, name, call) or _objection(backends, name, call, preferred)
+        reason = _refusal(backends, name, call) or _reason_to_skip(backends, name, call, preferred)
         if not reason and preferred:
             return Choice(name, "it is preferred")
         if not reason and isinstance(backends[name], Kernel):
             return Choice(name, f"it is the fused kernel for {call.target.platform}")
         if not reason:
-            return Choice(name, "; ".join(passed_over))
+            return Choice(name, "; ".join(skipped))
         if warn and isinstance(reason, Missing) and not (call.split_axes or call.target.exporting):
             _warn_once(name, reason)
-        passed_over.append(f"not {name}, as {reason}")
-    raise ValueError(f"no implementation can run this call: {'; '.join(passed_over)}")
+        skipped.append(f"not {name}, as {reason}")
+    raise ValueError(f"no implementation can run this call: {'; '.join(skipped)}")
 
 
 def differentiable_backend(backends: Backends, name: str | None) -> Backend:
-    """What runs the steps that no kernel has: forward-mode and higher derivatives."""
+    """The back end for forward-mode and higher derivatives, which no kernel computes."""
     backend = backends.get(name or "xla")
     return backends["xla"] if backend is None or isinstance(backend, Kernel) else backend
 
@@ -142,8 +142,8 @@ def _refusal(backends: Backends, name: str, call: LocalCall) -> str | None:
     return None
 
 
-def _objection(backends: Backends, name: str, call: LocalCall, preferred: bool) -> str | None:
-    """Why a back end that can run the call should not. A preference outweighs only a drawback."""
+def _reason_to_skip(backends: Backends, name: str, call: LocalCall, preferred: bool) -> str | None:
+    """A kernel's drawback, unless it is preferred, or else its failed check on the device."""
     backend = backends[name]
     if not isinstance(backend, Kernel):
         return None

@@ -19,8 +19,8 @@ from lrnjax._core.op import Backend, CheckedKernel, Missing, Op, Target
 def refusal(target: Target) -> str | None:
     """Why a kernel that is compiled for one kind of device is unsafe here, even if it is named.
 
-    JAX tells a lowering no more than the kind of a mesh's first device, and reuses the result for
-    any other device of the platform.
+    A lowering learns at most the kind of a mesh's first device, and JAX reuses the lowered program
+    on the platform's other devices. So all of them must be of one kind.
     """
     kinds = sorted({device.device_kind for device in jax_compat.devices_of(target.platform)})
     if len(kinds) > 1:
@@ -50,7 +50,7 @@ def _checked(
     def check() -> str | None:
         return compare.fault(kernel, compare.make_example(xla, op, x.shape, device), x.dtype)
 
-    # A new thread has none of the caller's traces or meshes.
+    # Run it in a new thread, outside the caller's traces and meshes.
     with ThreadPoolExecutor(1) as thread:
         cause = thread.submit(check).result()
     return Missing(f"it failed its check on {device.device_kind}: {cause}") if cause else None

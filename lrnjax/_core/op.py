@@ -23,7 +23,7 @@ class Target:
 
     platform: str  # "cpu", "cuda", "rocm" or "tpu"; "any" while JAX differentiates the code
     device_kind: str | None = None  # "NVIDIA H100 80GB HBM3"; None if there is no such device here
-    devices: int = 1  # among how many XLA will split the call
+    devices: int = 1  # how many devices XLA will split the call among
     exporting: bool = False  # for jax.export
     compute_capability: tuple[int, int] | None = None  # of an NVIDIA GPU that is present
     transposed: bool = False  # JAX will transpose `backward`, so it must not branch on g
@@ -34,7 +34,7 @@ class Target:
 
 
 class Pytree:
-    """For a frozen dataclass. Fields that hold Python numbers, strings or tuples are static."""
+    """Makes a frozen dataclass a pytree. Python numbers, strings and tuples are static fields."""
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
@@ -64,7 +64,7 @@ class Op(Pytree, abc.ABC):
 
     @abc.abstractmethod
     def result_types(self, x: Any) -> Sequence[jax.ShapeDtypeStruct]:
-        """Those of `y` and then of each residual, all of the rank of `x`, in every back end."""
+        """The types of `y` and of each residual. All have the rank of `x`, in every back end."""
 
     @property
     def parameters(self) -> dict[str, jax.Array]:
@@ -80,7 +80,7 @@ class Backend(Hashable, Protocol):
     """
 
     def refusal(self, op: Any, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
-        """Why it cannot run this call."""
+        """Why it cannot run this call, or None if it can."""
 
     def forward(
         self, op: Any, x: jax.Array, *, save: bool, target: Target
@@ -108,7 +108,7 @@ class Kernel(Backend, Protocol):
     """A back end that XLA cannot look into and JAX cannot differentiate."""
 
     def drawback(self, op: Any, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
-        """Why `implementation=None` should pass over it, though it can run this call."""
+        """Why `implementation=None` should skip it for a call that it can run, or None."""
 
 
 @runtime_checkable
@@ -123,9 +123,10 @@ class CheckedKernel(Kernel, Protocol):
     """A kernel that is compiled for one kind of GPU, and checked there before its first use."""
 
     def probe(self, op: Any, x: jax.ShapeDtypeStruct) -> tuple[Op, jax.ShapeDtypeStruct]:
-        """A small call that runs the same kernel as this one, with types for its parameters.
+        """A small test call with this one's dtype and layout, and with types for its parameters.
 
-        Each distinct probe is checked once. It must show a wrong window on values of about 1.
+        Each distinct probe is checked once. Its constants must be large enough that a wrong window
+        changes the result for inputs of about 1.
         """
 
 

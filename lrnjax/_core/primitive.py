@@ -1,7 +1,7 @@
 """The JAX primitive that every back end runs behind.
 
-Being a primitive puts off the choice of back end until lowering, when the platform and the
-sharding are known, and gives opaque kernels the rules that JAX's transformations need.
+A primitive delays the choice of back end until lowering, when the platform and the sharding
+are known. It also gives opaque kernels the rules that JAX's transformations need.
 Its operands are the leaves of `(op, x, residuals, linear)`, and it does one of four steps:
 
     "value"     y
@@ -34,6 +34,8 @@ _primitive.multiple_results = True
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
+    """The primitive's static parameter."""
+
     step: Step
     request: Request
     wrt: tuple[str, ...]  # names of parameters, and "x"
@@ -89,18 +91,18 @@ def _run(call: _Call, backend: Backend, target: Target, *operands: jax.Array) ->
         return [jax_compat.zeros(t) for t in types]
 
     # JAX code gets 16-bit arrays widened once, so that its derivatives too are rounded only once.
-    def given(v: jax.Array) -> jax.Array:
+    def widened(v: jax.Array) -> jax.Array:
         return v if isinstance(backend, Kernel) else widen(v)
 
     if call.step in ("value", "forward"):
-        y, residuals = backend.forward(op, given(x), save=call.step == "forward", target=target)
+        y, residuals = backend.forward(op, widened(x), save=call.step == "forward", target=target)
         return [y.astype(x.dtype), *(residuals if call.step == "forward" else ())]
 
     target = dataclasses.replace(target, transposed=call.step == "tangent")
 
     def backward(g: jax.Array) -> Arrays:
         wrt = frozenset(call.wrt) - {"x"}
-        dop, dx = backend.backward(op, given(x), residuals, given(g), wrt=wrt, target=target)
+        dop, dx = backend.backward(op, widened(x), residuals, widened(g), wrt=wrt, target=target)
         return [(dop | {"x": dx.astype(x.dtype)})[name] for name in call.wrt]
 
     if call.step == "backward":
@@ -166,27 +168,27 @@ def _transpose(
     fixed = operands[: call.tree.num_leaves]
     if any(v is None for v in fixed):
         raise NotImplementedError("normalization is not linear in x, so it has no transpose")
-    given = [c for c in cotangents if c is not None]
-    if not given:
+    nonzero = [c for c in cotangents if c is not None]
+    if not nonzero:
         return [None] * len(operands)
     if call.step == "tangent":
         transposed = dataclasses.replace(call, step="backward")
     else:
         wrt = tuple(name for name, c in zip(call.wrt, cotangents, strict=True) if c is not None)
         transposed = dataclasses.replace(call, step="tangent", wrt=wrt)
-    return [None] * len(fixed) + _primitive.bind(*fixed, *given, call=transposed)
+    return [None] * len(fixed) + _primitive.bind(*fixed, *nonzero, call=transposed)
 
 
 def _batch(
     operands: Arrays, mapped: Sequence[bool], batched: Callable[[int], jax.Array], *, call: _Call
 ) -> Arrays:
-    """One call on a longer `x` if all examples share the parameters, else one for each example."""
+    """Adds a batch axis to `x`. If parameters or their gradients differ by example, uses `vmap`."""
     op, _, residuals, _ = call.unflatten(operands)
     is_parameter = [True] * len(op.parameters) + [False] * (1 + len(residuals))
     is_parameter += [name != "x" for name in call.wrt] if call.step == "tangent" else [False]
     parameters = {i for i in range(len(operands)) if is_parameter[i]}
-    own_gradients = call.step == "backward" and call.wrt != ("x",)
-    if call.mapped_axes or own_gradients or any(mapped[i] for i in parameters):
+    per_example_gradients = call.step == "backward" and call.wrt != ("x",)
+    if call.mapped_axes or per_example_gradients or any(mapped[i] for i in parameters):
         call, parameters = dataclasses.replace(call, mapped_axes=call.mapped_axes + 1), set()
     operands = [v if i in parameters else batched(i) for i, v in enumerate(operands)]
     return _primitive.bind(*operands, call=call)

@@ -15,7 +15,7 @@ from lrnjax._core.op import Target
 _OLDEST_JAX = (0, 11, 2)
 _OLDEST_GPU, _HOPPER = (8, 0), (9, 0)
 _NAMES_FROM_HOPPER_ON = r"\b(G?[HB]\d+0|RTX 50[5-9]0|Blackwell)\b"  # for an abstract device
-_FEWEST_ELEMENTS = 2**14  # with fewer, launches are all the time, and XLA can fuse its own away
+_FEWEST_ELEMENTS = 2**14  # with fewer, the launch takes most of the time, and XLA can avoid it
 _MOST_ELEMENTS = 2**31 - 2**16  # indices have 32 bits, and spare threads count past the end
 
 STATIC_CONSTANTS = "it needs Python or NumPy numbers for alpha, beta and k, not JAX arrays"
@@ -45,14 +45,14 @@ def _architecture_refusal(target: Target) -> str | None:
         return f"the compute capability of {kind} is not known here"
     if capability < _OLDEST_GPU:
         return f"it needs compute capability 8.0, and {kind} has {capability[0]}.{capability[1]}"
-    # Mosaic GPU takes any other kind for a Hopper, and LLVM aborts on the code that it then gets.
+    # Mosaic GPU assumes that any GPU but the default one is a Hopper, and LLVM then aborts.
     if capability < _HOPPER and kind != default_device().device_kind:
         return f"Mosaic GPU can compile for {kind} only where that is the default device"
     return None
 
 
 def size_refusal(indices: int, x: jax.ShapeDtypeStruct) -> str | None:
-    """Why a kernel cannot count so many elements or threads."""
+    """Refuses more elements or threads than a 32-bit index can count."""
     if indices > _MOST_ELEMENTS:
         return f"it indexes in 32 bits, and x has {x.size} elements"
     return None

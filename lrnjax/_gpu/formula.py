@@ -22,11 +22,16 @@ from lrnjax._gpu import threads
 from lrnjax._gpu.runs import Run
 
 T = TypeVar("T")
-# Adds so many channels before and after a run, unless the thread has loaded those itself.
+# `extend(run, before, after)` adds neighbouring channels, unless the thread has loaded them itself.
 Extend: TypeAlias = Callable[[Run, int, int], Run]
 
-# The gradient's terms are summed times this, since they would underflow long before dx does.
-_LIFT = 2.0**64
+# The gradient's terms are scaled up by this, since they would underflow long before dx does.
+_HEADROOM = 2.0**64
+_SAFE_EXPONENT = 100  # in float32, the scale and its power stay within 2**±this
+_LARGEST_SLOPE = 2.0**120  # for float32, with the headroom
+_LARGEST_A = 2.0**40  # for float32; its inverse is the least
+_HIGH_BITS = -(2**12)  # masks a float32 to 12 significant bits, so that short products are exact
+_LARGEST_WIDE_EXPONENT = 500  # float32 cannot hold such a power, yet products fit in float64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Formula:
         if not self.suits_float32:
             return _in_float64(compute, x)
         y, scale = compute(x)
-        return _keep_or_widen(self._in_range(x, scale), (y, scale), compute, x)
+        return _redone_if_out_of_range(self._in_range(x, scale), (y, scale), compute, x)
 
     def backward(self, x: Run, g: Run, scale: Run | None, extend: Extend) -> Run:
         """`dx`. Without a cached `scale`, or if that is out of range, it computes the scale."""
@@ -70,7 +75,7 @@ class Formula:
         scale = scale or self._scale(x, extend)
         dx = self._gradient(x, g, scale, extend)
         in_range = self._in_range(x, scale) & (abs(_total(dx.values())) < np.inf)
-        return _keep_or_widen(in_range, dx, compute, x, g)
+        return _redone_if_out_of_range(in_range, dx, compute, x, g)
 
     def _scale(self, x: Run, extend: Extend) -> Run:
         sums = _window_sums({c: v * v for c, v in x.items()}, self.before, self.after, extend)
@@ -79,11 +84,11 @@ class Formula:
     def _gradient(self, x: Run, g: Run, scale: Run, extend: Extend) -> Run:
         """`dx = direct + slope * x * Σ direct * x / scale`, summed over the mirrored window."""
         direct = {c: g[c] * self._power(s) for c, s in scale.items()}
-        terms = {c: direct[c] * (x[c] * self._lifted_slope(s)) for c, s in scale.items()}
+        terms = {c: direct[c] * (x[c] * self._scaled_slope(s)) for c, s in scale.items()}
         sums = _window_sums(terms, self.after, self.before, extend)
         if self.slope == 0:  # an infinite x must not reach its neighbours
             return {c: direct[c] for c in sums}
-        return {c: direct[c] + x[c] * total * (1 / _LIFT) for c, total in sums.items()}
+        return {c: direct[c] + x[c] * total * (1 / _HEADROOM) for c, total in sums.items()}
 
     def _power(self, scale: jax.Array) -> jax.Array:
         """`scale**-beta`."""
@@ -97,11 +102,11 @@ class Formula:
             power = _any_power(scale, -self.beta)
         return self._zero_at_zero(scale, power)
 
-    def _lifted_slope(self, scale: jax.Array) -> jax.Array:
-        """`_LIFT * slope / scale`."""
+    def _scaled_slope(self, scale: jax.Array) -> jax.Array:
+        """`_HEADROOM * slope / scale`."""
         narrow = scale.dtype == np.float32
         root = threads.approximate("rsqrt", scale) if narrow else _any_power(scale, -0.5)
-        return self._zero_at_zero(scale, root * (_LIFT * self.slope) * root)
+        return self._zero_at_zero(scale, root * (_HEADROOM * self.slope) * root)
 
     def _zero_at_zero(self, scale: jax.Array, value: jax.Array) -> jax.Array:
         return value if self.k else jnp.where(scale == 0, 0.0, value)
@@ -110,22 +115,23 @@ class Formula:
         """The least and the greatest scale for float32.
 
         Between them the power is a normal number, squares that underflow do not matter, and the
-        lifted slope is finite and at least 1.
+        result of `_scaled_slope` is finite and at least 1.
         """
-        most = 2.0 ** (100 / max(1, abs(self.beta)))
-        lifted = _LIFT * abs(self.slope)
-        return max(1 / most, self.a * 2.0**-100, lifted * 2.0**-120), min(most, lifted or most)
+        most = 2.0 ** (_SAFE_EXPONENT / max(1, abs(self.beta)))
+        scaled_slope = _HEADROOM * abs(self.slope)
+        least = max(1 / most, self.a * 2.0**-_SAFE_EXPONENT, scaled_slope / _LARGEST_SLOPE)
+        return least, min(most, scaled_slope or most)
 
     @property
     def suits_float32(self) -> bool:
-        """Whether the constants leave any input that need not run in float64."""
+        """False if the constants are so extreme that every input must run in float64."""
         least, most = self._safe_scales()
-        ordinary_a = self.a == 0 or 2.0**-40 < self.a < 2.0**40
+        ordinary_a = self.a == 0 or 1 / _LARGEST_A < self.a < _LARGEST_A
         return ordinary_a and (self.k == 0 or least <= self.k < most)
 
     def _in_range(self, x: Run, scale: Run) -> jax.Array:
         least, most = self._safe_scales()
-        # These windows hold every channel between them, so their sum bounds each scale.
+        # Together these windows cover every channel, so the sum of their scales bounds each scale.
         *others, last = scale.values()
         in_range = _total([*others[:: self.size], last]) < most
         if self.k == 0:  # a scale of 0 is right only for a window of zeros
@@ -134,7 +140,9 @@ class Formula:
         return in_range
 
 
-def _keep_or_widen(in_range: jax.Array, results: T, compute: Callable[..., T], *runs: Run) -> T:
+def _redone_if_out_of_range(
+    in_range: jax.Array, results: T, compute: Callable[..., T], *runs: Run
+) -> T:
     """`results`, or if any lane is out of range, `compute(*runs)` in float64."""
     keep = threads.in_whole_warp(in_range)
     return lax.cond(keep, lambda: results, lambda: _in_float64(compute, *runs))
@@ -151,7 +159,7 @@ def _total(values: Iterable[jax.Array]) -> jax.Array:
 
 
 def _window_sums(run: Run, before: int, after: int, extend: Extend) -> Run:
-    """For each channel whose whole window the thread has, after `extend`."""
+    """The window sum for each channel whose whole window is in the extended run."""
     run = extend(run, before, after)
     return dict(enumerate(_sliding_sums(list(run.values()), before + 1 + after), min(run) + before))
 
@@ -182,10 +190,9 @@ def _any_power(base: jax.Array, exponent: float) -> jax.Array:
     m = lax.bitcast_convert_type(bits - (e_bits << info.nmant), base.dtype).astype(np.float32)
     e = e_bits.astype(np.int32).astype(np.float32)
 
-    coarse = float((np.float32(exponent).view(np.int32) & np.int32(-4096)).view(np.float32))
+    coarse = float((np.float32(exponent).view(np.int32) & np.int32(_HIGH_BITS)).view(np.float32))
     exact, rest = coarse * e, (exponent - coarse) * e + exponent * threads.approximate("lg2", m)
-    # Beyond this limit float32 cannot hold the result, and products must stay finite in float64.
-    limit = float(min(info.maxexp - 2, 500))
+    limit = float(min(info.maxexp - 2, _LARGEST_WIDE_EXPONENT))
     whole = jnp.minimum(jnp.maximum(exact + rest, -limit), limit).astype(np.int32)
     fraction = jnp.minimum(exact - whole.astype(np.float32) + rest, 2.0)
     two_to_whole = (whole.astype(bits_type) + (info.maxexp - 1)) << info.nmant

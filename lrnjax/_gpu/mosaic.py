@@ -1,4 +1,4 @@
-"""Everything that the kernels take from Pallas and Mosaic GPU, to be mended in one place.
+"""Everything that the kernels take from Pallas and Mosaic GPU, so that a change is made once.
 
 Pallas is imported inside the functions, since that is slow and most programs trace no kernel.
 """
@@ -107,7 +107,7 @@ def load(ref: Any, index: jax.Array, offset: int, count: int) -> list[jax.Array]
         space, address = _address(memory, index, offset)
         suffix, word, words = _words(count * ref.dtype.itemsize)
         names = ", ".join(f"${i}" for i in range(words))
-        # As a side effect it stays where it is written, and is in flight before it is needed.
+        # Marked as a side effect, the load is not moved down to its first use, so it starts early.
         loaded = utils.inline_ptx(
             f"ld.{space}{suffix} {{{names}}}, [${words}];",
             address,
@@ -139,7 +139,7 @@ def store(
         space, address = _address(memory, index, offset)
         suffix, word, words = _words(len(values) * ref.dtype.itemsize)
         count = words * word.width // (8 * ref.dtype.itemsize)
-        values += values[-1:] * (count - len(values))  # a lone byte takes a register of two
+        values += values[-1:] * (count - len(values))  # one byte still takes a 16-bit register
         packed = vector.from_elements(ir.VectorType.get([count], values[0].type), values)
         if (element := memory.type.element_type) != values[0].type:
             narrow = arith.trunci if ref.dtype == np.uint8 else arith.truncf
@@ -181,7 +181,7 @@ def _address(memory: Any, index: Any, offset: int) -> tuple[str, Any]:
 
 
 def _inline(emit: Callable[..., Any], arguments: Sequence[Any], dtypes: Sequence[Any]) -> Any:
-    """Calls `emit` with the MLIR values of references and scalars. It returns those of scalars.
+    """Calls `emit` on `arguments` as MLIR values. It must return one scalar for each of `dtypes`.
 
     Only an `emit` that has no results may write to a reference.
     """

@@ -31,15 +31,17 @@ class Runs:
 
     @property
     def per_pixel(self) -> int:
+        """The runs in one pixel."""
         return self.channels // self.length
 
     @property
     def margin(self) -> int:
-        """The lanes at each end of a warp that store nothing. Whole pixels need none."""
+        """How many lanes at each end of a warp store nothing: 0 if a warp holds whole pixels."""
         return 0 if WARP % self.per_pixel == 0 else -(-self.reach // self.length)
 
     @property
     def per_warp(self) -> int:
+        """The runs that one warp stores."""
         return WARP - 2 * self.margin
 
     @property

@@ -16,7 +16,7 @@ WIDEST_ACCESS = 16  # bytes
 
 
 def load(ref: Any, index: jax.Array, count: int = 1, *, offset: int = 0) -> list[jax.Array]:
-    """`count` elements from `index + offset` on, which is a multiple of that power of two."""
+    """`count` elements from `index + offset` on. `count` is a power of two that divides that."""
     step = min(count, WIDEST_ACCESS // ref.dtype.itemsize)
     return [v for i in range(0, count, step) for v in mosaic.load(ref, index, offset + i, step)]
 
@@ -24,7 +24,7 @@ def load(ref: Any, index: jax.Array, count: int = 1, *, offset: int = 0) -> list
 def store(
     ref: Any, index: jax.Array, values: Iterable[jax.Array], where: jax.Array, *, offset: int = 0
 ) -> None:
-    """The reverse of `load`, in the threads `where` that is true. It rounds to the dtype."""
+    """The reverse of `load`, only in threads whose `where` is true. It rounds to the dtype."""
     values, step = list(values), WIDEST_ACCESS // ref.dtype.itemsize
     for i in range(0, len(values), step):
         mosaic.store(ref, index, offset + i, values[i : i + step], where)
@@ -37,6 +37,7 @@ def shuffle(v: jax.Array, mode: Literal["up", "down", "bfly"], distance: int) ->
         high, low = (shuffle(half.astype(np.int32), mode, distance) for half in (bits >> 32, bits))
         bits = (high.astype(np.int64) << 32) | (low.astype(np.int64) & (2**32 - 1))
         return lax.bitcast_convert_type(bits, np.float64)
+    # The last operands are the lane at which the shuffle stops, and the mask of all lanes.
     text = f"shfl.sync.{mode}.b32 $0, $1, {distance}, {0 if mode == 'up' else WARP - 1}, -1;"
     return mosaic.ptx(text, v, results=[v.dtype], collective=True)[0]
 
@@ -53,7 +54,7 @@ def barrier() -> None:
 
 
 def approximate(name: Literal["rsqrt", "sqrt", "ex2", "lg2"], v: jax.Array) -> jax.Array:
-    """One instruction, good to about 2e-7, which takes a subnormal float32 as 0."""
+    """One instruction, accurate to about 2e-7. It flushes a subnormal float32 to 0."""
     return mosaic.ptx(f"{name}.approx.ftz.f32 $0, $1;", v, results=[np.float32])[0]
 
 

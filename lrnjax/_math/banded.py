@@ -17,12 +17,13 @@ from lrnjax._core.op import Target
 from lrnjax._math.mixing import mix_axis
 from lrnjax._math.stencil import Stencil, Window
 
+_MOST_AXES = 4  # one for the matrix, and three for the convolution
 _MATRIX_COST_IN_ROWS = 64  # building the matrix takes as long as multiplying this many rows by it
 
 
 def cost(stencil: Stencil, shape: tuple[int, ...], target: Target) -> float:
-    """In multiplications for each element. Infinite where the product does not apply."""
-    if stencil.weights is None or len(stencil.windows) > 4:
+    """Multiplications for each element, or infinity where the product cannot be used."""
+    if stencil.weights is None or len(stencil.windows) > _MOST_AXES:
         return math.inf
     if target.platform != "cpu" or target.transposed:  # a tangent's NaN is never redone
         return math.inf
@@ -35,7 +36,7 @@ def cost(stencil: Stencil, shape: tuple[int, ...], target: Target) -> float:
 
 
 def banded_sum(v: jax.Array, stencil: Stencil) -> jax.Array:
-    """With more windows than one, the matrices are the filters of a convolution along the rest."""
+    """With several axes, the matrices are the filters of a convolution along the other axes."""
     dense = _dense_window(stencil, v.shape)
     matrices = _matrices(stencil, dense, v.shape[dense.axis])
     others = tuple(w for w in stencil.windows if w != dense)

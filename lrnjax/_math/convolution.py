@@ -13,7 +13,7 @@ from lrnjax._math.stencil import Stencil
 def convolve(v: jax.Array, stencil: Stencil, target: Target) -> jax.Array:
     """Correlates `v` with the weights along the windows' axes, with one filter for all the rest."""
     weights = jnp.ones(stencil.shape, v.dtype) if stencil.weights is None else stencil.weights
-    axes, reach = range(-v.ndim, 0), {w.axis: (w.before, w.after) for w in stencil.windows}
+    axes, reach = range(-v.ndim, 0), stencil.reach
     kernel = jnp.expand_dims(weights, [axis for axis in axes if axis not in reach])
     if stencil.padding != "zeros":
         v, reach = stencil.extend(v), {}

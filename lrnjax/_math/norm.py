@@ -25,13 +25,13 @@ class Norm(NamedTuple):
         return self.scaled / self.factor
 
 
-def is_gpu(target: Target) -> bool:
-    """One GPU, where two sums that do not depend on each other read their array only once."""
+def is_single_gpu(target: Target) -> bool:
+    """There XLA fuses independent sums, so that they read their array only once."""
     return target.platform in ("cuda", "rocm") and not target.partitioned
 
 
 def factor_for(magnitude: jax.Array) -> jax.Array:
-    """What brings a magnitude near 1. It is 1 for an ordinary one, and for 0."""
+    """The factor that brings an extreme magnitude near 1. It is 1 for any other, and for 0."""
     info, magnitude = jnp.finfo(magnitude.dtype), lax.stop_gradient(magnitude)
     limit, tiny = 2.0 ** (info.maxexp * 3 // 16), float(info.tiny)
     extreme = (magnitude > limit) | ((magnitude < 1 / limit) & (magnitude > 0))
@@ -45,7 +45,7 @@ def norm_of(x: jax.Array, axes: tuple[int, ...], target: Target) -> Norm:
         factor = factor_for(jnp.max(jnp.abs(lax.stop_gradient(x)), axes, keepdims=True))
         return Norm(_root(_sum_of_squares(x * factor, axes)), factor)
 
-    if is_gpu(target):
+    if is_single_gpu(target):
         return _from_wide(packed.sum_of_squares(x, axes).sqrt())
     if not ranges.branches_are_cheap(target):
         return rescaled(x)
@@ -54,9 +54,9 @@ def norm_of(x: jax.Array, axes: tuple[int, ...], target: Target) -> Norm:
     return ranges.redone_unless_finite(Norm(norm, jnp.ones_like(norm)), rescaled, x)
 
 
-def restored(rounded: jax.Array, x: jax.Array, axes: tuple[int, ...], target: Target) -> Norm:
-    """From a cached norm. One that overflowed is summed again, or on a GPU gives NaN."""
-    if is_gpu(target):
+def from_cached(rounded: jax.Array, x: jax.Array, axes: tuple[int, ...], target: Target) -> Norm:
+    """A cached norm as a `Norm`. If it overflowed it is summed again, or on one GPU is NaN."""
+    if is_single_gpu(target):
         return Norm(ranges.nan_unless(rounded < jnp.inf, rounded, target), jnp.ones_like(rounded))
     factor = factor_for(rounded)
 
@@ -75,7 +75,7 @@ def _from_wide(norm: Wide) -> Norm:
 
 
 def _lowest_sum(x: jax.Array) -> float:
-    """Above it, the squares that underflowed do not show, even if there are millions."""
+    """In a sum above this, even millions of squares that underflowed are negligible."""
     info = jnp.finfo(x.dtype)
     return float(info.tiny) / float(info.eps) ** 2
 

@@ -1,8 +1,8 @@
-"""How a formula comes to hold over the whole range of its floats.
+"""Handling overflow and underflow, so that a formula holds for inputs of any magnitude.
 
-Squares leave the range long before a result does. So an ordinary formula checks its own sums, and
-gives NaN wherever it could be wrong. A call that gave a NaN is then redone by a slower form, which
-rescales its numbers. Where a branch would cost too much, an operator runs only one of the two.
+Squares overflow or underflow long before a result does. So the fast formula checks its own sums,
+and gives NaN wherever it could be wrong. A call that gave a NaN is then redone by a slower form,
+which rescales its numbers. Where a branch would cost too much, only one of the two forms runs.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def _once_if(redo: Callable[..., T], failed: jax.Array, result: T, *operands: An
     return lax.while_loop(lambda state: state[0], step, (failed, result))[1]
 
 
-# The rest is for an operator with no back ends, whose code JAX itself differentiates and batches.
+# The rest is mainly for operators with no back ends, which JAX itself differentiates and batches.
 
 redo_if = jax.custom_jvp(_once_if, nondiff_argnums=[0])
 
@@ -83,14 +83,14 @@ def _redo_if_jvp(redo: Callable[..., T], primals: Any, tangents: Any) -> tuple[T
 
 
 def has_nan(v: jax.Array, axis: int = -1) -> jax.Array:
-    """It keeps `axis` at first. A GPU can then fuse this sum with that of a bias's gradient."""
+    """Sums over all but `axis` first, so that a GPU can fuse this with a bias's gradient."""
     others = [a for a in range(-v.ndim, 0) if a != axis]
     return any_in_batch(jnp.isnan(jnp.sum(widen(lax.stop_gradient(v)), others)))
 
 
 @jax.custom_batching.custom_vmap
 def any_in_batch(flags: jax.Array) -> jax.Array:
-    """One flag, under `vmap` too. With one for each example, `cond` would run both branches."""
+    """`flags.any()`, over `vmap`'s axis too. On a batched flag, `cond` would run both branches."""
     return flags.any()
 
 

@@ -69,7 +69,7 @@ class SeparableWindow:
         return functools.reduce(self.crop, self.axes[: self.axes.index(axis)], v)
 
     def mean(self, axis: int, *padded: jax.Array, term: Term = lambda v: v) -> jax.Array:
-        """That of `term` over the taps along `axis`, as in `sliced_sum`."""
+        """The weighted mean of `term` over the taps along `axis`, as in `sliced_sum`."""
         weights = self.weights[self.axes.index(axis)]
         if self.padding != "ignore":
             return self.stored(sliced_sum(weights, [axis], *padded, term=term))
@@ -103,7 +103,7 @@ class SeparableWindow:
         return self.mirror_padded(g if self.mode == "zeros" else pad(g, self.reach))
 
     def mirrored_sum(self, axis: int, *padded: jax.Array, term: Term = lambda v: v) -> jax.Array:
-        """That of `term` over the windows that hold each element, along `axis`."""
+        """The weighted sum of `term` over the windows that hold each element, along `axis`."""
         weights = jnp.flip(self.weights[self.axes.index(axis)])
         return self.stored(sliced_sum(weights, [axis], *padded, term=term))
 

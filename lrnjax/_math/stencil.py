@@ -1,4 +1,4 @@
-"""A window over one or more axes, and an array as each of its taps sees it."""
+"""A window over one or more axes. A tap is one position in it, and reads a shifted array."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Window:
 
 @dataclasses.dataclass(frozen=True)
 class Stencil:
-    """Windows in axis order, with a weight for each tap. No weights stand for all 1."""
+    """Windows in axis order, with a weight for each tap. `weights=None` means all 1."""
 
     windows: tuple[Window, ...]
     weights: jax.Array | None = None
@@ -47,18 +47,23 @@ class Stencil:
         return math.prod(self.shape)
 
     @property
+    def reach(self) -> dict[int, tuple[int, int]]:
+        """`(before, after)`, by axis."""
+        return {w.axis: (w.before, w.after) for w in self.windows}
+
+    @property
     def centre(self) -> int:
         """The row-major index of the tap that reads the element itself."""
         return functools.reduce(lambda index, w: index * w.size + w.before, self.windows, 0)
 
     def mirrored(self) -> Stencil:
-        """It reads, from each element, the neighbours whose zero-padded windows hold that one."""
+        """The flipped stencil. With zero padding, its sum is the transpose of this one's."""
         windows = tuple(Window(w.axis, w.after, w.before) for w in self.windows)
         return Stencil(windows, None if self.weights is None else jnp.flip(self.weights))
 
     def extend(self, v: jax.Array) -> jax.Array:
-        """`v` with each window's reach added at both ends of its axis."""
-        return pad(v, {w.axis: (w.before, w.after) for w in self.windows}, self.padding)
+        """`v`, padded by each window's `before` and `after`."""
+        return pad(v, self.reach, self.padding)
 
     def read(self, extended: jax.Array, tap: Sequence[int | jax.Array]) -> jax.Array:
         """What one tap reads from an extended array, for every position of the window."""

@@ -14,7 +14,7 @@ from lrnjax._math.elementwise import inverse_power
 
 _LARGEST_EXPONENT = 2**20
 _EXPONENT_OF_ZERO = -(2**24)  # so low that any other number outweighs it in a sum
-_SLACK = 24  # the bits by which a product of a few mantissas may stray from 1
+_SLACK = 24  # a product of a few mantissas is within a factor of 2**_SLACK of 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,8 @@ class Wide:
         """`self**-beta`, and 0 at 0."""
         zero, dtype = self.mantissa == 0, self.mantissa.dtype
         mantissa = jnp.where(zero, 1.0, self.mantissa)
-        if isinstance(beta, float) and beta in (0.5, 0.75, 1.0):  # take roots, of a power of 16
+        if isinstance(beta, float) and beta in (0.5, 0.75, 1.0):
+            # Make the exponent a multiple of 4, so that its product with beta is an integer.
             mantissa = inverse_power(mantissa * power_of_two(self.exponent & 3, dtype), beta)
             exponent = (self.exponent >> 2) * -int(4 * beta)
         else:
@@ -69,7 +70,7 @@ class Wide:
         dtype = self.mantissa.dtype
         most = -jnp.finfo(dtype).minexp
         near = most - _SLACK
-        # In three steps that all go the same way, so that none leaves the range before the last.
+        # Scale in three steps, all up or all down, so that only the last can leave the range.
         excess = self.exponent - jnp.clip(self.exponent, -near, near)
         half = jnp.clip(excess >> 1, -most, most)
         rest = jnp.clip(self.exponent - 2 * half, -near - 1, near + 1)

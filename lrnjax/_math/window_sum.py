@@ -13,24 +13,24 @@ from lrnjax._math.convolution import convolve
 from lrnjax._math.slices import sliced_sum
 from lrnjax._math.stencil import Stencil, Window
 
-MOST_SLICES = 49  # a slice for each of more taps takes too long to compile
+MOST_SLICES = 49  # with more taps, one slice for each takes too long to compile
 _LONGEST_RUN_OF_SLICES = 16  # a longer window without weights is quicker from partial sums
 _BANDED_OVERHEAD_IN_SLICES = 8
 _MULTIPLICATIONS_PER_SLICE = 16  # of a matrix product, in the time that one slice takes
 
 
 def window_sum(v: jax.Array, stencil: Stencil, target: Target) -> jax.Array:
-    """A NaN or an infinity in `v` stays inside its windows, unless this `takes_banded`."""
+    """A NaN or an infinity in `v` reaches only its own windows, except in the banded product."""
     if stencil.weights is None:
         return functools.reduce(_box_sum, stencil.windows, v)
-    if takes_banded(stencil, v.shape, target):
+    if _prefers_banded(stencil, v.shape, target):
         return banded.banded_sum(v, stencil)
     if stencil.taps > MOST_SLICES:
         return convolve(v, stencil, target)
     return sliced_sum(stencil.weights, [w.axis for w in stencil.windows], stencil.extend(v))
 
 
-def takes_banded(stencil: Stencil, shape: tuple[int, ...], target: Target) -> bool:
+def _prefers_banded(stencil: Stencil, shape: tuple[int, ...], target: Target) -> bool:
     cost = banded.cost(stencil, shape, target) / _MULTIPLICATIONS_PER_SLICE
     if stencil.taps > MOST_SLICES:
         return stencil.taps > _BANDED_OVERHEAD_IN_SLICES + cost
@@ -40,7 +40,7 @@ def takes_banded(stencil: Stencil, shape: tuple[int, ...], target: Target) -> bo
 
 
 def _box_sum(v: jax.Array, window: Window) -> jax.Array:
-    """A long window adds one run for each power of two in its size, in `log2(size)` passes."""
+    """An unweighted sum. A long window adds one partial sum for each set bit of its size."""
     box = Stencil((window,))
     if window.size <= _LONGEST_RUN_OF_SLICES:
         return box.add(box.shifts(v))

@@ -32,7 +32,9 @@ from lrnjax._math.wide import Wide
 
 T = TypeVar("T")
 
-_SHARE_OF_RANGE = 0.7  # of the dtype's exponents, that `gain / scale` may take in the fast form
+# As fractions of the dtype's largest exponent:
+_SHARE_OF_RANGE = 0.7  # how large or small `gain / scale` may be in the fast form
+_FLOOR_SHARE_OF_RANGE = 0.8  # how small the floor of an energy is
 _MOST_PIECES = 8
 
 
@@ -121,30 +123,31 @@ def _fast(call: GDN, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _checked_gain(call: GDN, x: jax.Array, scale: jax.Array) -> jax.Array:
-    """It is NaN unless the scale lost nothing, and its powers leave room for a tangent."""
+    """The gain, or NaN where the scale or a tangent through it may overflow or underflow."""
     gain, info = _gain(scale, call.exponent), jnp.finfo(x.dtype)
     gamma, exponent = lax.stop_gradient((call.gamma, jnp.asarray(call.exponent, x.dtype)))
     most = 2.0 ** (_SHARE_OF_RANGE * info.maxexp / (1 + jnp.maximum(abs(exponent), 0.5)))
     least = jnp.maximum(gamma.max(), 1.0) / most  # gamma enlarges the energies that underflowed
-    least = jnp.where(gamma.max() <= _lift(x), least, info.max)  # and so the cotangents that did
-    moderate = (least <= scale) & (scale <= most) & (abs(x) * gain <= _lift(x) ** 2 * scale)
+    # A very large gamma also enlarges the cotangents that underflowed, so no scale is safe.
+    least = jnp.where(gamma.max() <= _headroom(x), least, info.max)
+    moderate = (least <= scale) & (scale <= most) & (abs(x) * gain <= _headroom(x) ** 2 * scale)
     nothing_vanishes = one_if_zero(gamma).min() * _energy_floor(x) >= info.tiny
     return nan_unless(moderate | ((scale == 0) & nothing_vanishes), gain)
 
 
 def _gamma_may_overflow(call: GDN, x: jax.Array, sums: jax.Array) -> jax.Array:
-    """Whether the lift might make gamma's gradient, `Σ energy * dscale`, infinite."""
+    """Whether the headroom might make gamma's gradient, `Σ energy * dscale`, infinite."""
     call, x, sums = lax.stop_gradient((call, x, sums))
     largest = jnp.maximum(x.max(), -x.min())  # XLA would store `abs(x)`
-    energy, lift = _energy(largest, call.alpha), _lift(x)
+    energy, headroom = _energy(largest, call.alpha), _headroom(x)
 
     def with_large_energy() -> jax.Array:
         scale = call.beta + sums
         dscale = abs(x) * _gain(scale, call.exponent) / one_if_zero(scale)
-        return energy * dscale.max() > lift**2.5
+        return energy * dscale.max() > headroom**2.5
 
-    # The fast form's dscale is at most `lift**2`, so a small energy needs no second look.
-    return any_in_batch(lax.cond(energy > lift**0.5, with_large_energy, lambda: energy < 0))
+    # The fast form's dscale is at most `headroom**2`, so a small energy needs no second look.
+    return any_in_batch(lax.cond(energy > headroom**0.5, with_large_energy, lambda: energy < 0))
 
 
 def _floored_energy(call: GDN, x: jax.Array) -> jax.Array:
@@ -155,10 +158,10 @@ def _floored_energy(call: GDN, x: jax.Array) -> jax.Array:
 
 def _energy_floor(x: jax.Array) -> float:
     """Too small to change a scale that is in range."""
-    return 2.0 ** -int(0.8 * jnp.finfo(x.dtype).maxexp)
+    return 2.0 ** -int(_FLOOR_SHARE_OF_RANGE * jnp.finfo(x.dtype).maxexp)
 
 
-def _lift(x: jax.Array) -> float:
+def _headroom(x: jax.Array) -> float:
     """The scale's cotangent carries this factor, or it would underflow long before `dx` does."""
     return 2.0 ** (jnp.finfo(x.dtype).maxexp // 4)
 
@@ -191,33 +194,34 @@ def _gain(scale: jax.Array, exponent: Constant) -> jax.Array:
 def _fast_tangent(
     call: GDN, x: jax.Array, sums: jax.Array, d: Tangents, *, on_cpu: bool
 ) -> jax.Array:
-    scale, energy, lift = call.beta + sums, _floored_energy(call, x), _lift(x)
-    gain, divisor = _gain(scale, call.exponent), jnp.maximum(scale, lift**-2)
+    scale, energy, headroom = call.beta + sums, _floored_energy(call, x), _headroom(x)
+    gain, divisor = _gain(scale, call.exponent), jnp.maximum(scale, headroom**-2)
     y = x * gain
     if not on_cpu:  # a CPU gets here only if all is in range
         # `abs` and `maximum` change no scale. With them a GPU computes each gain again, in the
         # kernel that needs it, and does not store one to share it.
         y = x * _checked_gain(call, x, abs(scale))
         gain = _gain(jnp.maximum(scale, 0.0), call.exponent)
-    dy, denergy, dscale = [], [], []  # the terms of each, and the last two over `lift`
+    # Terms to add up. Those of `denergy` and `dscale` are divided by `headroom`.
+    dy, denergy, dscale = [], [], []
     if "x" in d:
         dy.append(gain * d["x"])
-        denergy.append(_energy_slope(x, call.alpha) * (d["x"] / lift))
+        denergy.append(_energy_slope(x, call.alpha) * (d["x"] / headroom))
     if "alpha" in d:
-        denergy.append(energy * jnp.log(abs(one_if_zero(x))) * (d["alpha"] / lift))
+        denergy.append(energy * jnp.log(abs(one_if_zero(x))) * (d["alpha"] / headroom))
     if denergy:
         dscale.append(_mix(call, _total(denergy), call.gamma))
     if "gamma" in d and call.depthwise:  # unrolled, its gradient would store an array for each tap
-        dscale.append(_sum_of_terms(call, jnp.multiply, d["gamma"] / lift, energy))
+        dscale.append(_sum_of_terms(call, jnp.multiply, d["gamma"] / headroom, energy))
     elif "gamma" in d:
-        dscale.append(_mix(call, energy, d["gamma"] / lift))
+        dscale.append(_mix(call, energy, d["gamma"] / headroom))
     if "beta" in d:
-        dscale.append(d["beta"] / lift)
+        dscale.append(d["beta"] / headroom)
     if dscale:
         total = jnp.broadcast_to(_total(dscale), x.shape)
         if on_cpu:  # XLA would compute its cotangent again for each transposed copy of it
             total = jax_compat.stored(total, call.axis)
-        dy.append(y * (-call.exponent * lift / divisor) * total)
+        dy.append(y * (-call.exponent * headroom / divisor) * total)
     if "exponent" in d:
         dy.append(-y * jnp.log(divisor) * d["exponent"])
     return _total(dy)
@@ -276,7 +280,7 @@ def _slow_scale(call: GDN, x: jax.Array) -> Wide:
 
 
 def _slow_tangent(call: GDN, x: jax.Array, d: Tangents) -> jax.Array:
-    """Each partial derivative stays wide until it meets its tangent."""
+    """Each partial derivative is a `Wide` until it is multiplied by its tangent."""
     scale = _slow_scale(call, x)
     gain = scale.inverse_power(call.exponent)
     y = Wide.of(x) * gain

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from lrnjax import _cpu
 from lrnjax._core.op import Gradients, Residuals, Target
+from lrnjax._math.elementwise import one_if_zero
 from lrnjax._ops.grn.op import GRN
 
 SPLITS_BATCH: Final = True
@@ -67,7 +68,7 @@ def backward(
         **_attributes(op, x),
     )
     divisor = jnp.mean(norm, op.channel_axis, keepdims=True) + op.epsilon
-    relative = jnp.where(extreme, 1.0, norm / jnp.where(divisor == 0, 1.0, divisor))
+    relative = jnp.where(extreme, 1.0, norm / one_if_zero(divisor))
     others = tuple(axis for axis in range(-x.ndim, 0) if axis != op.channel_axis)
     return {"gamma": jnp.sum(sum_gx * relative, others), "beta": jnp.sum(sum_g, others)}, dx
 

@@ -9,7 +9,7 @@ from jax import lax
 from lrnjax._core.op import Gradients, Residuals, Target
 from lrnjax._math import ranges
 from lrnjax._math.elementwise import along_axis, one_if_zero
-from lrnjax._math.norm import Norm, factor_for, is_gpu, norm_of, restored
+from lrnjax._math.norm import Norm, factor_for, from_cached, is_single_gpu, norm_of
 from lrnjax._ops.grn.op import GRN
 
 
@@ -39,13 +39,14 @@ def backward(
     """`dx = g * gain + (x / norm) * dnorm`, from one sum of `g * x` for each channel."""
     axes, counted = op.spatial_axes, _counted(op, x)
     kept = x if op.mask is None else jnp.where(_ignored(op.mask, x), 0.0, x)
-    if is_gpu(target):  # with no sum that waits for another, all share the forward pass's read
+    if is_single_gpu(target):
+        # No sum depends on another, so XLA fuses them with the forward pass's read of x.
         norm = norm_of(counted, axes, target)
         relative, (divisor, factor) = _relative_norms(op, norm, target)
         sum_gx = jnp.sum(g * kept, axes, keepdims=True)
-        sum_gx *= ranges.nan_unless(factor <= 1 / _faintest(x), factor, target)
+        sum_gx *= ranges.nan_unless(factor <= 1 / _smallest_safe(x), factor, target)
     else:
-        norm = restored(residuals[0], counted, axes, target)
+        norm = from_cached(residuals[0], counted, axes, target)
         relative, (divisor, factor) = _relative_norms(op, norm, target)
         sum_gx = jnp.sum(g * (kept * factor), axes, keepdims=True)
 
@@ -66,15 +67,15 @@ def _relative_norms(op: GRN, norm: Norm, target: Target) -> tuple[jax.Array, Nor
     largest = jnp.max(lax.stop_gradient(norm).rounded(), op.channel_axis, keepdims=True)
     factor = factor_for(jnp.maximum(largest, op.epsilon))
     scaled = norm.scaled * (factor / norm.factor)
-    if ranges.is_differentiated(target):  # a faint channel's cotangent would underflow
-        faint = jnp.minimum(scaled, norm.rounded()) < _faintest(scaled)
-        scaled = ranges.nan_derivatives_unless(~faint | (norm.scaled == 0), scaled)
+    if ranges.is_differentiated(target):  # a tiny channel's cotangent would underflow
+        tiny = jnp.minimum(scaled, norm.rounded()) < _smallest_safe(scaled)
+        scaled = ranges.nan_derivatives_unless(~tiny | (norm.scaled == 0), scaled)
     divisor = one_if_zero(jnp.mean(scaled, op.channel_axis, keepdims=True) + op.epsilon * factor)
     return scaled / divisor, Norm(divisor, factor)
 
 
-def _faintest(like: jax.Array) -> float:
-    """Below this, its product with a cotangent may underflow."""
+def _smallest_safe(like: jax.Array) -> float:
+    """The product of a smaller value with a cotangent may underflow."""
     info = jnp.finfo(like.dtype)
     return float(info.tiny / info.eps)
 

@@ -13,7 +13,8 @@ from lrnjax._ops.l2.op import L2
 
 SPLITS_BATCH: Final = True
 _LONGEST_NORM = 256**2  # the kernel sums in two levels of 256 terms, while `xla` sums in a tree
-# The kernel's lanes hold one contiguous norm, or strided ones side by side. Below these, most idle.
+# A SIMD vector holds part of one contiguous norm, or several strided norms side by side.
+# Below these sizes, most of its lanes are idle.
 _SHORTEST_NORM = 8
 _FEWEST_NORMS = 16
 

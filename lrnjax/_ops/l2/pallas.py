@@ -30,13 +30,14 @@ _USUAL_VALUES, _MOST_VALUES = 32, 64  # of each operand, in one thread's registe
 _MOST_CHANNELS = _MOST_VALUES * BLOCK
 _SECTOR = 32  # the fewest bytes that a GPU reads from its memory
 _REDUCTIONS = 3  # the largest value, the sum of squares, and the sum of g * y
+_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127  # of float32
 
 Reduce = Callable[[Callable[..., jax.Array], Iterable[jax.Array]], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sharing:
-    """`sharers` threads take turns at a pixel's channels, and each loads `vector` at a time."""
+    """`sharers` threads share a pixel. In each turn, each loads `vector` of its channels."""
 
     channels: int
     inner: int
@@ -45,7 +46,7 @@ class _Sharing:
 
     @property
     def spacing(self) -> int:
-        """Between a pixel's threads. Adjacent threads take whatever is adjacent in memory."""
+        """The distance between a pixel's threads, so that adjacent threads read adjacent memory."""
         return 1 if self.inner == 1 else BLOCK // self.sharers
 
     @property
@@ -55,7 +56,7 @@ class _Sharing:
 
     @property
     def adjacent(self) -> int:
-        """The elements that adjacent threads load together."""
+        """How many contiguous elements adjacent threads load together."""
         if self.inner > 1:
             return min(self.spacing, self.inner)
         return self.sharers * self.vector if len(self.starts) > 1 else WARP
@@ -111,6 +112,7 @@ def _sharing(op: L2, x: Any) -> _Sharing:
     vector = math.gcd(channels, WIDEST_ACCESS // x.dtype.itemsize) if inner == 1 else 1
 
     def cost(sharing: _Sharing) -> tuple[int, ...]:
+        """First fit in the registers, then load adjacent bytes, then use few registers."""
         values = len(sharing.starts) * vector
         return (
             max(values, _MOST_VALUES),
@@ -118,7 +120,8 @@ def _sharing(op: L2, x: Any) -> _Sharing:
             max(values, _USUAL_VALUES),
         )
 
-    return min((_Sharing(channels, inner, vector, 2**n) for n in range(8)), key=cost)
+    choices = (_Sharing(channels, inner, vector, 2**n) for n in range(BLOCK.bit_length()))
+    return min(choices, key=cost)
 
 
 def _launch(
@@ -170,7 +173,7 @@ def _reducer(sharing: _Sharing, thread: jax.Array, shared: Any) -> Reduce:
     distances = [sharing.spacing << n for n in range(sharing.sharers.bit_length() - 1)]
     other_warps = [d for d in distances if d >= WARP]
     partners = [sum(choice) for choice in itertools.product(*((0, d) for d in other_warps))]
-    offsets = itertools.count(step=BLOCK)  # no slot is used twice, which would take a barrier more
+    offsets = itertools.count(step=BLOCK)  # reusing a slot would take another barrier
 
     def reduce(combine: Callable[..., jax.Array], values: Iterable[jax.Array]) -> jax.Array:
         v = functools.reduce(combine, values)
@@ -192,12 +195,14 @@ def _reducer(sharing: _Sharing, thread: jax.Array, shared: Any) -> Reduce:
 def _normalize(
     op: L2, reduce: Reduce, x: Sequence[jax.Array], g: Sequence[jax.Array] | None = None
 ) -> tuple[list[jax.Array], jax.Array]:
-    """`y`, or with a cotangent `dx`, and the norm."""
+    """Returns `(y, norm)`, or `(dx, norm)` if the cotangent `g` is given."""
     peak = reduce(jnp.maximum, map(abs, x))
     # From the bits of `peak`: the power of two below it, and the inverse, both normal numbers.
-    exponent = jnp.clip(lax.bitcast_convert_type(peak, np.int32) >> 23, 1, 253)
+    bits = lax.bitcast_convert_type(peak, np.int32)
+    exponent = jnp.clip(bits >> _MANTISSA_BITS, 1, 2 * _EXPONENT_BIAS - 1)
     unit, factor = (
-        lax.bitcast_convert_type(e << 23, np.float32) for e in (exponent, 254 - exponent)
+        lax.bitcast_convert_type(e << _MANTISSA_BITS, np.float32)
+        for e in (exponent, 2 * _EXPONENT_BIAS - exponent)
     )
     scaled = [v * factor for v in x]
     scaled_norm = threads.approximate("sqrt", reduce(operator.add, (v * v for v in scaled)))

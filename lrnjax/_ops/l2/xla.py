@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from lrnjax._core.op import Gradients, Residuals, Target
-from lrnjax._math.norm import Norm, norm_of, restored
+from lrnjax._math.norm import Norm, from_cached, norm_of
 from lrnjax._ops.l2.op import L2
 
 
@@ -29,7 +29,7 @@ def backward(
     target: Target,
 ) -> tuple[Gradients, jax.Array]:
     """`(g - y * Σ g y) / ‖x‖`, or `g / epsilon` where the norm is clamped."""
-    norm = restored(residuals[0], x, op.axes, target)
+    norm = from_cached(residuals[0], x, op.axes, target)
     y = _divided(op, x, norm)
     along = jnp.where(residuals[0] < op.epsilon, 0.0, jnp.sum(g * y, op.axes, keepdims=True))
     return {}, _divided(op, g - y * along, norm)

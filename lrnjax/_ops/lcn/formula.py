@@ -7,8 +7,9 @@ A window's mean and variance are taken one axis at a time, by the law of total v
 A mean is held as an `offset` from an `anchor`, which is the element at the window's centre. So `x`
 appears only in differences between neighbours, whose rounding does not grow with the brightness.
 
-Where a variance may have left the range, the call is redone in several units. `y` is the same in
-any unit, so each element takes its result from the one that suits its own window.
+Where a variance may have left the range, the call is redone with `x`, `k` and `minimum` rescaled by
+several powers of two, called units. `y` is the same in any unit, so each element takes its result
+from the one that suits its own window.
 """
 
 from __future__ import annotations
@@ -149,7 +150,7 @@ def _in_range(call: LCN, x: jax.Array, centred: jax.Array, variance: jax.Array) 
 
 
 def _largest_std(x: jax.Array) -> float:
-    """With it, or its inverse, the variance leaves half of the range for a tangent."""
+    """Between this and its inverse, a variance leaves half of the exponents for a tangent."""
     return 2.0 ** (jnp.finfo(x.dtype).maxexp // 4)
 
 
@@ -169,7 +170,7 @@ def _centred(call: LCN, x: jax.Array, offset: jax.Array) -> jax.Array:
 
 
 def _anchor(call: LCN, x: jax.Array) -> jax.Array:
-    """With a channel axis it is the first channel. Any constant would cancel."""
+    """`x`, or with a channel axis its first channel. That cancels, so it needs no gradient."""
     if not call.channel_axes:
         return x
     return lax.stop_gradient(lax.slice_in_dim(x, 0, 1, axis=call.channel_axes[0]))
@@ -245,19 +246,19 @@ def _variance_along(
 
 
 def _tangent(
-    call: LCN, x: jax.Array, moments: Moments, d: Tangents, lift: float | None = None
+    call: LCN, x: jax.Array, moments: Moments, d: Tangents, headroom: float | None = None
 ) -> jax.Array:
-    """The variance's cotangent carries a factor `lift`, or it would underflow long before dx."""
-    lift = lift or _largest_std(x)
+    """The variance's cotangent is scaled up by `headroom`, or it would underflow before dx does."""
+    headroom = headroom or _largest_std(x)
     std = _std(moments.variance)
     gain = _gain(call, std)
     y, above_minimum = _centred(call, x, moments.offset) * gain, std + call.k > call.minimum
 
     def backward(g: jax.Array) -> jax.Array:
         ddivisor = -jnp.sum(g * y, call.channel_axes, keepdims=True)
-        slope = jnp.where(_divisor_follows(call, std), lift / one_if_zero(std), 0.0)
+        slope = jnp.where(_divisor_depends_on_std(call, std), headroom / one_if_zero(std), 0.0)
         rule = _window_backward if call.variance == "window" else _residual_backward
-        return rule(call, x, moments.offset, g * gain, ddivisor * gain * slope, lift)
+        return rule(call, x, moments.offset, g * gain, ddivisor * gain * slope, headroom)
 
     dy = []
     if "x" in d:  # the transpose of JAX's own tangent would store an array for each tap
@@ -312,34 +313,39 @@ def _sigma_slope(call: LCN, x: jax.Array, moments: Moments, index: jax.Array) ->
     offset, spread, moments = lax.optimization_barrier((offset, spread, moments))
     dmean, std = offset - moments.offset, _std(moments.variance)
     dvariance = spread - moments.variance + (dmean**2 if call.variance == "window" else 0.0)
-    dstd = jnp.where(_divisor_follows(call, std), dvariance / (2 * one_if_zero(std)), 0.0)
+    dstd = jnp.where(_divisor_depends_on_std(call, std), dvariance / (2 * one_if_zero(std)), 0.0)
     gain = _gain(call, std)
     return -(dmean + _centred(call, x, moments.offset) * gain * dstd) * gain * rate
 
 
-def _divisor_follows(call: LCN, std: jax.Array) -> jax.Array:
+def _divisor_depends_on_std(call: LCN, std: jax.Array) -> jax.Array:
     """Whether the divisor has a slope in the variance."""
     return (std + call.k > call.minimum) & (std > 0) & jnp.isfinite(std)
 
 
 def _window_backward(
-    call: LCN, x: jax.Array, offset: jax.Array, dcentred: jax.Array, slope: jax.Array, lift: float
+    call: LCN,
+    x: jax.Array,
+    offset: jax.Array,
+    dcentred: jax.Array,
+    slope: jax.Array,
+    headroom: float,
 ) -> jax.Array:
     """`dx`. Each window `i` adds `w (dmean[i] + 2 dvariance[i] (x - mean[i]))`.
 
-    `slope` is `2 dvariance`, times `lift`.
+    `slope` is `2 dvariance`, times `headroom`.
     """
 
     def moved_to(
         value: jax.Array, anchor: jax.Array, danchor: jax.Array, slope: jax.Array
     ) -> jax.Array:
         """The gradient for an element equal to `value`, from that for one equal to `anchor`."""
-        return danchor + slope * ((value - anchor) / lift)
+        return danchor + slope * ((value - anchor) / headroom)
 
     window, anchor = call.window(x), _anchor(call, x)
     dmean = -dcentred.sum(call.channel_axes, keepdims=True)
     # The gradient that a window gives to an element that is equal to its anchor.
-    danchor = window.spread_out(dmean - slope * (offset / lift))
+    danchor = window.spread_out(dmean - slope * (offset / headroom))
     slope = window.spread_out(slope)
     anchors = window.mirror_padded(window.extended(anchor))
     for axis in window.axes:
@@ -357,7 +363,12 @@ def _window_backward(
 
 
 def _residual_backward(
-    call: LCN, x: jax.Array, offset: jax.Array, dcentred: jax.Array, slope: jax.Array, lift: float
+    call: LCN,
+    x: jax.Array,
+    offset: jax.Array,
+    dcentred: jax.Array,
+    slope: jax.Array,
+    headroom: float,
 ) -> jax.Array:
     window = call.window(x)
 
@@ -367,7 +378,7 @@ def _residual_backward(
             total = window.mirrored_sum(axis, total)
         return window.gathered(total, offset) / _channels(call, x)
 
-    dcentred += mean_transposed(slope) * (_centred(call, x, offset) / lift)
+    dcentred += mean_transposed(slope) * (_centred(call, x, offset) / headroom)
     return dcentred - mean_transposed(dcentred.sum(call.channel_axes, keepdims=True))
 
 
@@ -385,7 +396,7 @@ def _factors(x: jax.Array) -> jax.Array:
 
 
 def _rescaled(call: LCN, x: jax.Array, factor: jax.Array) -> tuple[LCN, jax.Array]:
-    """It clips what would overflow, since a window that holds such an element has another unit."""
+    """The call and `x`, times `factor`. Overflows are clipped: their windows use another unit."""
     most = _largest_std(x) ** 2 / 8
     k, minimum = (jnp.minimum(v * factor, most) for v in (call.k, call.minimum))
     x = jnp.where(jnp.isinf(x), x, jnp.clip(x * factor, -most, most))
@@ -429,7 +440,7 @@ def _tangent_in_every_unit(call: LCN, x: jax.Array, unit: jax.Array, d: Tangents
         # With half of the factor on each side, neither a tangent nor a cotangent leaves the range.
         half = jnp.sqrt(factor)
         if scaled_d := {name: v * half for name, v in d.items() if name != "sigma"}:
-            scaled_dy = _tangent(scaled_call, scaled, moments, scaled_d, lift=1.0)
+            scaled_dy = _tangent(scaled_call, scaled, moments, scaled_d, headroom=1.0)
             dy += jnp.where(chosen, scaled_dy * half, 0.0)
         return dy, None
 

@@ -189,5 +189,5 @@ def _for_each_axis(name: str, value: Any, count: int, *, minimum: int) -> list[i
 
 
 def _clip(reach: int, length: int) -> int:
-    """Neighbours beyond the axis add nothing. A symbolic length may be any."""
+    """Shortens `reach` to the axis, since padding adds only zeros. Not for a symbolic length."""
     return reach if jax.export.is_symbolic_dim(length) else min(reach, max(length - 1, 0))

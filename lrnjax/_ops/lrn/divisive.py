@@ -14,6 +14,7 @@ from lrnjax._core.checks import ArrayLike, Ints
 from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Backends, Implementation
 from lrnjax._math.padding import Padding, fold
+from lrnjax._math.slices import centred_reach
 from lrnjax._math.stencil import Window
 from lrnjax._ops.lrn import conv, native, pallas, xla
 from lrnjax._ops.lrn.op import LRN
@@ -80,7 +81,7 @@ def make_divisive_op(
     order = sorted(range(len(axes)), key=lambda i: axes[i])
     sizes = weights.shape
     return LRN(
-        tuple(Window(axes[i], (sizes[i] - 1) // 2, sizes[i] // 2) for i in order),
+        tuple(Window(axes[i], *centred_reach(sizes[i])) for i in order),
         1.0,
         checks.constant("beta", beta, wide),
         checks.constant("k", k, wide, minimum=0),

@@ -17,8 +17,8 @@ from lrnjax._ops.lrn.op import LRN
 SPLITS_BATCH: Final = True
 _CONSTANTS = ("a", "beta", "k")
 _LARGEST_WINDOW = 128  # the kernel adds its elements one by one, while `xla` doubles partial sums
-_BANDED_OVERHEAD_IN_WEIGHTS = 48
-_MULTIPLICATIONS_PER_WEIGHT = 4  # of `xla`'s matrix product, in the time that one weight takes here
+_BANDED_OVERHEAD_IN_WEIGHTS = 48  # the fixed cost of `xla`'s matrix product
+_MULTIPLICATIONS_PER_WEIGHT = 4  # in `xla`'s matrix product, they take as long as one weight here
 
 
 def refusal(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:

@@ -19,24 +19,28 @@ from lrnjax._ops.lrn import validity, whole_range
 from lrnjax._ops.lrn.op import LRN
 from lrnjax._ops.lrn.terms import constant_grads, ratio_of, times_power
 
-_MOST_TAPS = 16  # of a box: a larger one takes fewer instructions an axis at a time
-_LARGEST_SCALE = 2.0**120  # whose inverse is a normal number
-_SHRINK = 2.0**-72  # brings the largest scale of the usual constants within float32
+_MOST_TAPS = 16  # a larger unweighted window takes fewer instructions if summed axis by axis
+_LARGEST_SCALE = 2.0**120  # so that its inverse is a normal number
+_SHRINK = 2.0**-72  # with the usual constants, the scale of `x * _SHRINK` cannot overflow float32
+# The usual constants, as (least, most).
+_USUAL_ALPHA = 1e-9, 1e4  # `a` times the taps
+_USUAL_K = 1e-9, 1e9
 
 
 def forward(op: LRN, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`y` and the scale, over the whole range.
 
-    With the usual constants only an overflow can spoil a scale. It is then enough to sum shrunken
-    squares too, which takes half of the instructions of `whole_range`.
+    With the usual constants the scale can overflow, but not underflow. So it is enough to compute a
+    second scale from `x * _SHRINK`, which takes half of the instructions of `whole_range`.
     """
     if not _has_usual_constants(op, x):
         return whole_range.forward(op, x, unroll=True)
     taps = op.stencil.shifts(x)
     scale = op.k + op.a * op.stencil.add(v * v for v in taps)
-    shrunken = op.a * op.stencil.add(jnp.square(v * _SHRINK) for v in taps)  # k would not show
+    shrunken = op.a * op.stencil.add(jnp.square(v * _SHRINK) for v in taps)  # k is negligible
     fits = scale < _LARGEST_SCALE
     scale = jnp.where(fits, scale, shrunken)
+    # Undo the shrinking. Each factor is applied twice, since its square may not fit in float32.
     unit, half = (jnp.where(fits, 1.0, jnp.full_like(x, _SHRINK**p)) for p in (-1, op.beta))
     return x * inverse_power(scale, op.beta) * half * half, scale * unit * unit
 
@@ -45,7 +49,8 @@ def _has_usual_constants(op: LRN, x: jax.Array) -> bool:
     if op.parameters or x.dtype != jnp.float32:
         return False
     a, beta, k = map(float, op.constants)
-    return 1e-9 <= a * op.taps <= 1e4 and 0 <= beta <= 1 and 1e-9 <= k <= 1e9
+    usual_alpha = _USUAL_ALPHA[0] <= a * op.taps <= _USUAL_ALPHA[1]
+    return usual_alpha and 0 <= beta <= 1 and _USUAL_K[0] <= k <= _USUAL_K[1]
 
 
 def suits_backward(op: LRN) -> bool:
@@ -55,20 +60,22 @@ def suits_backward(op: LRN) -> bool:
 def backward(
     op: LRN, x: jax.Array, residuals: Residuals, g: jax.Array, wrt: frozenset[str], target: Target
 ) -> tuple[Gradients, jax.Array]:
-    """For zero padding. Each `_j` is a neighbour whose window holds the element."""
+    """Needs zero padding. A name ending in `_j` is of a neighbour whose window holds this `x`."""
     mirrored, inputs = op.stencil.mirrored(), op.stencil.shifts(x)
     scales = mirrored.shifts(residuals[0]) if residuals else _neighbours_scales(op, x)
     slope, shares = -2 * op.a * op.beta * x, []
     for x_j, scale_j, g_j in zip(mirrored.shifts(x), scales, mirrored.shifts(g), strict=True):
         fits = (
             scale_j < jnp.inf
-            if validity.has_floor(op)
+            if validity.has_positive_k(op)
             else validity.is_valid(op, scale_j, x_j == 0)
         )
         scale_j = ranges.nan_unless(fits, scale_j, target)
         direct, ratio = times_power(g_j, scale_j, op.beta), ratio_of(x_j, scale_j)
         share = direct * (ratio * slope)
-        if not validity.has_floor(op):  # `direct` may be large enough to make up for an underflow
+        if not validity.has_positive_k(
+            op
+        ):  # `direct` may be large enough to make up for an underflow
             share = jnp.where(ratio * slope == 0, direct * ratio * slope, share)
         shares.append(share)
 
@@ -77,7 +84,7 @@ def backward(
     dx = ranges.nan_unless(valid, times_power(g, scale, op.beta), target) + mirrored.add(shares)
     y = ranges.nan_unless(valid, times_power(x, scale, op.beta), target)
     energy = op.stencil.add(map(jnp.square, inputs))
-    energy = ranges.nan_unless(validity.keeps_squares(op, x, scale), energy, target)
+    energy = ranges.nan_unless(validity.a_gradient_is_valid(op, x, scale), energy, target)
     dop = constant_grads(op, y, scale, g, energy, wrt)
     if "weights" in wrt:
         sums = jnp.stack([jnp.sum(share * x) for share in reversed(shares)])
@@ -86,7 +93,7 @@ def backward(
 
 
 def _neighbours_scales(op: LRN, x: jax.Array) -> Sequence[jax.Array]:
-    """Along one axis they come from `x` itself, since shifting a computed scale would store it."""
+    """With one axis, each is computed from `x`, since XLA would store a scale that is shifted."""
     stencil = op.stencil
     if len(op.windows) > 1:
         scale = op.k + op.a * stencil.add(map(jnp.square, stencil.shifts(x)))

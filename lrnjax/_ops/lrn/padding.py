@@ -1,4 +1,4 @@
-"""Padding other than zeros, above a back end: extend the array, pad with zeros, and crop."""
+"""Other padding for a back end that pads only with zeros: pad `x` first, and crop the results."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Padded:
     backend: Any
 
     def needs_copy(self, op: LRN, target: Target) -> bool:
-        """Elsewhere the window sum pads by itself, which keeps a banded product small."""
+        """On a CPU the window sum does the padding, which keeps a banded matrix small."""
         return op.padding != "zeros" and target.platform not in ("cpu", "any")
 
     def refusal(self, op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
@@ -50,14 +50,13 @@ class Padded:
         if not self.needs_copy(op, target):
             return self.backend.backward(op, x, residuals, g, wrt=wrt, target=target)
         (scale,) = residuals
-        reach = {w.axis: (w.before, w.after) for w in op.windows}
-        widths = [reach.get(axis, (0, 0)) for axis in range(-x.ndim, 0)]
+        widths = [op.stencil.reach.get(axis, (0, 0)) for axis in range(-x.ndim, 0)]
         # Widen first, so that the gradients of an element's copies are added before any rounding.
         extended, add_up_copies = jax.vjp(op.stencil.extend, x.astype(scale.dtype))
         dop, dx = self.backend.backward(
             _with_zeros(op),
             extended,
-            (jnp.pad(scale, widths, constant_values=1),),  # a kernel would recompute a 0
+            (jnp.pad(scale, widths, constant_values=1),),  # a kernel recomputes a scale of 0
             Stencil(op.windows).extend(g.astype(scale.dtype)),
             wrt=wrt,
             target=target,

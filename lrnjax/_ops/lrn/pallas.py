@@ -23,9 +23,9 @@ from lrnjax._gpu.threads import WARP
 from lrnjax._ops.lrn.op import LRN
 
 _LARGEST_WINDOW = 32  # a thread keeps its windows in registers
-_RUN = 4  # channels last: 16 bytes of the scale
-_LONG_RUN = 16  # channels first
-_BYTES_IN_FLIGHT = 32  # that a thread loads before it computes, at least
+_RUN = 4  # a thread's channels, with the channels last: their scale is one 16-byte access
+_LONG_RUN = 16  # the most channels of a thread, with the channels first
+_BYTES_IN_FLIGHT = 32  # a thread loads at least this much before it computes
 
 
 class _Pass(NamedTuple):
@@ -93,7 +93,7 @@ def backward(
     def compute(runs: Sequence[Run], extend: Extend) -> Sequence[Run]:
         return [formula.backward(runs[0], runs[1], runs[2] if residuals else None, extend)]
 
-    # A scale that has to be computed again needs the window of each channel in the mirrored window.
+    # Recomputing the scales of the mirrored window reads x up to `taps - 1` channels each way.
     mirrored, both = (formula.after, formula.before), (op.taps - 1, op.taps - 1)
     reaches = [both, mirrored, mirrored][: 2 + len(residuals)]
     step = _Pass("lrn_backward", compute, reaches, 2 * op.taps + 10)
@@ -110,10 +110,10 @@ def _launch(
 ) -> list[jax.Array]:
     outer, channels, inner = shape = devices.view(operands[0].shape, op.axes)
     runs = Runs(outer, channels, math.gcd(channels, _RUN), reach=max(step.reaches[0]))
-    # A thread counts in 32 bits, and short runs with wide windows would leave most lanes spare.
+    # Short runs with wide windows would leave most lanes idle, so they take the other kernel.
     if inner == 1 and runs.per_warp >= WARP // 2:
         loaded = _RUN * sum(v.dtype.itemsize for v in operands)
-        body, count = _channels_last(step, runs, turns=-(-_BYTES_IN_FLIGHT // loaded))
+        body, count = _channels_last(step, runs, repeats=-(-_BYTES_IN_FLIGHT // loaded))
         name = f"{step.name}_channels_last"
     else:
         body, count = _channels_first(step, *shape)
@@ -122,18 +122,18 @@ def _launch(
     return mosaic.launch(body, operands, results, name=name, threads=count, flops=flops)
 
 
-def _channels_last(step: _Pass, runs: Runs, turns: int) -> tuple[Callable[..., None], int]:
-    """The kernel, and its number of threads. Each warp does the work of `turns` warps."""
+def _channels_last(step: _Pass, runs: Runs, repeats: int) -> tuple[Callable[..., None], int]:
+    """The kernel, and its thread count. Each warp does the work of `repeats` warps."""
 
     def body(thread: jax.Array, operands: Sequence[Any], results: Sequence[Any]) -> None:
         warp, index = threads.unravel(thread, [WARP])
-        lanes = [runs.lane(warp * turns + turn, index) for turn in range(turns)]
+        lanes = [runs.lane(warp * repeats + repeat, index) for repeat in range(repeats)]
         loaded = [[lane.load(ref, lane.pixel) for ref in operands] for lane in lanes]
         for lane, values in zip(lanes, loaded, strict=True):
             for ref, run in zip(results, step.compute(values, lane.extend), strict=True):
                 lane.store(ref, lane.pixel, run)
 
-    return body, -(-runs.warps // turns) * WARP
+    return body, -(-runs.warps // repeats) * WARP
 
 
 def _channels_first(

@@ -1,4 +1,4 @@
-"""The elementwise terms of LRN's formulas, which are 0 where the scale is 0."""
+"""The elementwise terms of LRN's formulas, which stay finite where the scale is 0."""
 
 from __future__ import annotations
 
@@ -23,13 +23,15 @@ def times_power(v: jax.Array, scale: jax.Array, beta: Constant) -> jax.Array:
 
 
 def ratio_of(x: jax.Array, scale: jax.Array) -> jax.Array:
-    # With `scale == 0` here, a GPU would store that mask to share it with `times_power`.
+    """`x / scale`, and `x` where the scale is 0."""
+    # Written as `scale == 0`, the mask would be shared with `times_power`, so a GPU would store it.
     return x / jnp.where(scale != 0, scale, 1.0)
 
 
 def constant_grads(
     op: LRN, y: jax.Array, scale: jax.Array, g: jax.Array, energy: jax.Array, wrt: frozenset[str]
 ) -> Gradients:
+    """The gradients of those of `a`, `beta` and `k` in `wrt`. `energy` is the window sum of x²."""
     slopes = {
         "a": -op.beta * y * ratio_of(energy, scale),
         "beta": -y * jnp.log(one_if_zero(scale)),

@@ -13,6 +13,7 @@ from jax import lax
 
 from lrnjax._core.op import Constant, Gradients
 from lrnjax._math.elementwise import one_if_zero
+from lrnjax._math.ranges import recomputed
 from lrnjax._math.wide import Wide, exponent_of, power_of_two
 from lrnjax._ops.lrn.op import LRN
 
@@ -28,7 +29,7 @@ def forward(op: LRN, x: jax.Array, *, unroll: bool) -> tuple[jax.Array, jax.Arra
 def backward(
     op: LRN, x: jax.Array, g: jax.Array, wrt: frozenset[str], *, unroll: bool
 ) -> tuple[Gradients, jax.Array]:
-    """Every derivative is a wide number until it meets `g`, so that this is linear in `g`."""
+    """Each derivative is a `Wide`, and is multiplied by `g` last, so this is linear in `g`."""
     stencil, energy = op.stencil, _energy(op, x, unroll)
     scale = _scale(op, energy)
     power = scale.inverse_power(op.beta)
@@ -58,7 +59,7 @@ def _scale(op: LRN, energy: Wide) -> Wide:
 
 
 def _energy(op: LRN, x: jax.Array, unroll: bool) -> Wide:
-    """The weighted sum of squares. Each window is first scaled so that its largest term is 1."""
+    """The weighted sum of squares. Each window is scaled so that its largest term is near 1."""
     stencil = op.stencil
     extended = stencil.extend(x)
     if op.weights is not None:
@@ -94,8 +95,7 @@ def _scan_taps(
     """`lax.scan` over the taps. Unrolled, XLA can fuse and partition their slices."""
     taps = list(itertools.product(*map(range, op.stencil.shape)))
     if not unroll:
-        step = jax.checkpoint(step, prevent_cse=False)  # so that none is saved
-        return lax.scan(step, start, tuple(np.array(taps, np.int32).T))
+        return lax.scan(recomputed(step), start, tuple(np.array(taps, np.int32).T))
     carry, results = start, []
     for tap in taps:
         carry, result = step(carry, tap)

@@ -7,9 +7,13 @@ With `W` for the window sum, and `Wᵀ` for its transpose:
     direct = g * scale**-beta
     dx     = direct - 2 * a * beta * x * Wᵀ(direct * x / scale)
 
-These give NaN where the scale is too large or too small for floats, and `whole_range` then redoes
-the call. An accelerator cannot afford that branch for a small window. There `one_fusion` runs: its
-forward pass is always right, and its backward pass keeps the NaNs.
+Where the scale overflows or underflows, `validity` turns it into NaN. What follows depends on
+whether a branch is affordable:
+
+- On one CPU device, or with a large window or a convolution, `whole_range` redoes such a call.
+- Otherwise `one_fusion` runs the forward pass, which is right for any input. The backward pass is
+  `whole_range`'s on several CPU devices. On an accelerator it keeps the NaNs.
+- Code that JAX differentiates has no branch, and keeps the NaNs.
 """
 
 from __future__ import annotations
@@ -32,7 +36,8 @@ from lrnjax._ops.lrn.terms import constant_grads, ratio_of, times_power
 
 WindowSum = Callable[[jax.Array, Stencil, Target], jax.Array]
 
-_HEADROOM = 2.0**32  # keeps the terms of `Wᵀ` from underflowing before they meet `x`
+# The terms of `Wᵀ` are scaled up by this, or they could underflow before the product with `x`.
+_HEADROOM = 2.0**32
 
 
 def refusal(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> None:
@@ -42,18 +47,20 @@ def refusal(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> None:
 def forward(
     op: LRN, x: jax.Array, *, save: bool, target: Target, sum_over: WindowSum = window_sum
 ) -> tuple[jax.Array, Residuals]:
-    """`sum_over` is `W`."""
-    branches = _can_branch(op, target, sum_over)
-    if not branches and not ranges.is_differentiated(target):
+    """`sum_over` computes the window sum `W`. The `conv` back end passes its own."""
+    can_branch = _can_branch(op, target, sum_over)
+    if not can_branch and not ranges.is_differentiated(target):
         y, scale = one_fusion.forward(op, x)
         return y, (scale,)
 
     scale = op.k + op.a * sum_over(x * x, op.stencil, target)
     valid = validity.is_valid(op, scale, _is_empty(op, x, target, sum_over))
     checked = ranges.nan_unless(valid, scale, target)
-    if not branches:
-        holds = (scale <= validity.highest_scale(op, x)) & validity.keeps_squares(op, x, scale)
-        checked = ranges.nan_derivatives_unless(holds, checked)
+    if not can_branch:
+        derivatives_valid = (scale <= validity.highest_scale(op, x)) & validity.a_gradient_is_valid(
+            op, x, scale
+        )
+        checked = ranges.nan_derivatives_unless(derivatives_valid, checked)
         return times_power(x, checked, op.beta), (scale,)
     results = times_power(x, checked, op.beta), checked
     count = 2 if save else 1
@@ -73,11 +80,11 @@ def backward(
     target: Target,
     sum_over: WindowSum = window_sum,
 ) -> tuple[Gradients, jax.Array]:
-    branches = _can_branch(op, target, sum_over)
-    redo = functools.partial(whole_range.backward, op, g=g, wrt=wrt, unroll=not branches)
-    if not branches and target.platform == "cpu":  # on several devices
+    can_branch = _can_branch(op, target, sum_over)
+    redo = functools.partial(whole_range.backward, op, g=g, wrt=wrt, unroll=not can_branch)
+    if not can_branch and target.platform == "cpu":  # on several devices
         return redo(x)
-    if not branches and not ranges.is_differentiated(target) and one_fusion.suits_backward(op):
+    if not can_branch and not ranges.is_differentiated(target) and one_fusion.suits_backward(op):
         return one_fusion.backward(op, x, residuals, g, wrt, target)
 
     scale = residuals[0] if residuals else op.k + op.a * sum_over(x * x, op.stencil, target)
@@ -85,10 +92,10 @@ def backward(
         op, scale, _is_empty(op, x, target, sum_over), validity.highest_scale(op, x)
     )
     if not wrt.isdisjoint(["a", "weights"]):
-        valid &= validity.keeps_squares(op, x, scale)
+        valid &= validity.a_gradient_is_valid(op, x, scale)
     scale = ranges.nan_unless(valid, scale, target)
     ordinary = functools.partial(_backward, op, x, scale, g, wrt, target, sum_over)
-    if not branches:
+    if not can_branch:
         return ordinary()
     if target.transposed:  # JAX cannot transpose a branch on the results, which depend on g
         return lax.cond(valid.all(), ordinary, lambda: redo(x))
@@ -114,7 +121,7 @@ def _backward(
 
     energy, transposed = jax.vjp(energy_of, x * x, op.weights)
     sums, dweights = transposed(terms)
-    if op.padding == "zeros":  # the same, in a form that XLA runs faster
+    if op.padding == "zeros":  # the same sums, in a form that XLA runs faster
         sums = sum_over(terms, op.stencil.mirrored(), target)
     dop = constant_grads(op, times_power(x, scale, op.beta), scale, g, energy, wrt)
     if "weights" in wrt:
@@ -124,8 +131,8 @@ def _backward(
 
 def _is_empty(op: LRN, x: jax.Array, target: Target, sum_over: WindowSum) -> jax.Array | bool:
     """Where a window holds only zeros. A scale of 0 anywhere else has underflowed."""
-    # A traced k is seldom 0, so save the sum if that case can be left to the redo.
-    if validity.has_floor(op) or (
+    # A traced k is seldom 0, so skip this sum if `whole_range` can redo the call when it is.
+    if validity.has_positive_k(op) or (
         not isinstance(op.k, float) and _can_branch(op, target, sum_over)
     ):
         return False
@@ -133,7 +140,7 @@ def _is_empty(op: LRN, x: jax.Array, target: Target, sum_over: WindowSum) -> jax
 
 
 def _can_branch(op: LRN, target: Target, sum_over: WindowSum) -> bool:
-    """Beside a large window or a convolution, even an accelerator's branch costs little."""
+    """Even on an accelerator, a branch is cheap compared with a large window or a convolution."""
     if ranges.is_differentiated(target):
         return False
     convolves = sum_over is not window_sum and not target.partitioned

@@ -134,7 +134,7 @@ def make_pool_op(
 def check_pooling(
     window_shape: Any, strides: Any, padding: Any
 ) -> tuple[list[int], list[int], str | list[tuple[int, int]]]:
-    """The three, with an entry for each pooled axis. A named padding stays a name."""
+    """Returns each argument with one entry for each pooled axis. A named padding stays a name."""
     lengths = window_shape if checks.is_sequence(window_shape) else [window_shape] * 2
     if not 1 <= len(lengths) <= 3:
         raise ValueError(
@@ -190,9 +190,9 @@ def _fitted(window: PoolWindow, length: int, ceil_mode: bool) -> PoolWindow:
 
 
 def _without_needless_padding(window: PoolWindow, length: int, outputs: int) -> PoolWindow:
-    """The smallest window whose positions hold the same elements, so that cost follows the input.
+    """The smallest window that pools the same elements, so that large padding costs nothing.
 
-    They are the same if the first position ends, and the last one starts, where it did within x.
+    It does so if its first position ends, and its last one starts, at the same elements of x.
     """
     first_end = min(window.size - window.before, length)
     last_start = max((outputs - 1) * window.stride - window.before, 0)

@@ -52,7 +52,7 @@ def max_pool(
             best, winner = _pool_by_doubling((best, winner), window, length, index_step)
     winner = jnp.broadcast_to(winner, best.shape)
     if any(w.before != 0 for w in windows):
-        winner = _off_the_padding(winner, windows)
+        winner = _move_winner_off_padding(winner, windows)
     return best, winner
 
 
@@ -65,7 +65,7 @@ def _first_maximum(earlier: _Candidate, later: _Candidate) -> _Candidate:
 def _pool_by_doubling(
     runs: _Candidate, window: PoolWindow, length: int, index_step: int
 ) -> _Candidate:
-    """Each step doubles the run of taps that an element stands for. The last two may overlap."""
+    """Maxima of 2, 4, 8... adjacent taps. The last step joins two runs, which may overlap."""
 
     def joined(shift: int, stride: int, count: int) -> _Candidate:
         step = [dataclasses.replace(window, stride=stride)]
@@ -78,7 +78,7 @@ def _pool_by_doubling(
     return joined(window.size - width, window.stride, length)
 
 
-def _off_the_padding(winner: jax.Array, windows: tuple[PoolWindow, ...]) -> jax.Array:
+def _move_winner_off_padding(winner: jax.Array, windows: tuple[PoolWindow, ...]) -> jax.Array:
     """Where the front padding has won a tie, the nearest real tap wins in its place."""
     rest, taps = winner.astype(np.int32), []
     for w, index_step in zip(windows, _index_steps(windows), strict=True):

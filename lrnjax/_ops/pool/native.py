@@ -16,7 +16,7 @@ SPLITS_BATCH: Final = True
 _CONSTANTS = ("lrn.a", "lrn.beta", "lrn.k")
 _LARGEST_WINDOW = 128  # the kernel adds LRN's window one by one, while `xla` doubles partial sums
 _MOST_OVERLAP = 30  # likewise for pooling: each input looks at every window that holds it
-_VECTOR = 8  # with fewer channels, some of the kernel's lanes are idle
+_VECTOR_LANES = 8  # with fewer channels, some of the kernel's lanes are idle
 
 
 def refusal(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
@@ -37,7 +37,7 @@ def drawback(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     if channels == 1:
         return "it is slower with only 1 channel"
     overlap = max(_overlap(window, x.shape[window.axis]) for window in op.windows)
-    if overlap > (_MOST_OVERLAP if channels >= _VECTOR else _MOST_OVERLAP // 2):
+    if overlap > (_MOST_OVERLAP if channels >= _VECTOR_LANES else _MOST_OVERLAP // 2):
         return f"it is slower where {overlap} pooling windows overlap along an axis"
     return None
 

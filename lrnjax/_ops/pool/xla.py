@@ -73,14 +73,14 @@ def _with_bias(op: Pool, x: jax.Array) -> jax.Array:
 
 
 def _relu(op: Pool, z: jax.Array, target: Target) -> jax.Array:
-    """Both forms keep a NaN. A GPU would store `where`'s result, but only it has slope 0 at 0."""
+    """Autodiff needs `where`, whose slope at 0 is 0. Otherwise `maximum` saves a GPU a store."""
     if not op.relu:
         return z
     return jnp.where(z <= 0, 0.0, z) if is_differentiated(target) else jnp.maximum(z, 0.0)
 
 
 def _relu_again(op: Pool, z: jax.Array, target: Target) -> jax.Array:
-    """In other words than the forward pass's, or a GPU would store the result to share it."""
+    """`_relu` as another expression, or a GPU would store the forward pass's result to reuse it."""
     if op.relu and not is_differentiated(target):
         return -jnp.minimum(-z, 0.0)
     return _relu(op, z, target)

@@ -54,7 +54,7 @@ def drawback(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
 
 
 def probe(op: Pool, x: jax.ShapeDtypeStruct) -> tuple[Pool, jax.ShapeDtypeStruct]:
-    """Its rows make two bands, and its pixels straddle warps."""
+    """A shape with several bands of rows, and with pixels that are split between warps."""
     window = dataclasses.replace(op.lrn.windows[0], before=1, after=2)
     lrn = dataclasses.replace(op.lrn, windows=(window,), a=0.5, beta=0.75, k=1.0)
     windows = tuple(dataclasses.replace(w, size=3, stride=2, before=0, after=0) for w in op.windows)

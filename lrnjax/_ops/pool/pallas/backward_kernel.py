@@ -1,7 +1,7 @@
 """The fused LRN-pool's backward kernel. A position is one stride of the input, along each axis.
 
-A thread reads the windows that hold any of its pixels, and gives each pixel the cotangents of those
-that it won. LRN's gradient comes before that if the pooling came first, and otherwise after it.
+A thread reads the windows that hold any of its pixels. Each pixel gets the cotangents of the
+windows whose maximum it was. LRN's gradient is applied after that, or with `pool_first` before.
 Each thread also sums its own `dx` for the bias's gradient, and XLA adds those sums up.
 """
 
@@ -21,11 +21,11 @@ from lrnjax._gpu.threads import clamp
 from lrnjax._ops.pool.op import Pool, PoolWindow
 from lrnjax._ops.pool.pallas.march import RUN, March, activation, formula_of
 
-_NO_TAP = -1
+_NO_TAP = -1  # equals no winner
 
 
-class _Result(NamedTuple):
-    """One result of the pooling: its cotangents, its winners, and whether there is such a one."""
+class _PooledOutput(NamedTuple):
+    """One output of the pooling: its cotangents, its winning taps, and whether it is in bounds."""
 
     cotangents: Run
     winners: Run
@@ -59,28 +59,28 @@ def backward(
         zeros = dict.fromkeys(range(march.runs.length), jnp.float32(0))
 
         def pixel_at(row: jax.Array, column: jax.Array, shape: tuple[int, int]) -> tuple[Any, Any]:
-            """The index of the nearest pixel in images of `shape`, and whether it is that one."""
+            """A flat index, clamped to images of `shape`, and whether it was in bounds."""
             i, j = clamp(row, shape[0]), clamp(column, shape[1])
             return (image * shape[0] + i) * shape[1] + j, (i == row) & (j == column)
 
         def gradient(u: Run, dv: Run) -> Run:
-            """Through the normalization and the ReLU."""
+            """Takes the cotangent `dv` back through LRN and the ReLU."""
             du = formula.backward(u, dv, None, lane.extend)
             return {c: jnp.where(u[c] == 0, 0.0, d) for c, d in du.items()} if op.relu else du
 
         def load(row: jax.Array) -> list[tuple[list[Run], jax.Array]]:
-            """From the thread's own window leftwards."""
+            """The windows of this row that hold the thread's pixels, from right to left."""
             shape, refs = (pooled_height, pooled_width), operands[: 1 + len(residuals)]
             places = [pixel_at(row, position - n, shape) for n in range(beside + 1)]
             return [([lane.load(ref, pixel) for ref in refs], exists) for pixel, exists in places]
 
-        def prepare(loaded: list[tuple[list[Run], jax.Array]]) -> list[_Result]:
+        def prepare(loaded: list[tuple[list[Run], jax.Array]]) -> list[_PooledOutput]:
             return [
-                _Result(gradient(pooled[0], dy) if op.pool_first else dy, winners, exists)
+                _PooledOutput(gradient(pooled[0], dy) if op.pool_first else dy, winners, exists)
                 for (dy, winners, *pooled), exists in loaded
             ]
 
-        def gathered(rows: list[list[_Result]], i: int, j: int) -> Run:
+        def gathered(rows: list[list[_PooledOutput]], i: int, j: int) -> Run:
             """The cotangent of the pixel at row `i` and column `j` of the position."""
             sums = None
             for m, row in enumerate(range(i, vertical.size, vertical.stride)):
@@ -88,7 +88,7 @@ def backward(
                     sums = _add_winners(sums, rows[above - m][n], row * horizontal.size + column)
             return sums or zeros
 
-        def finish(row: jax.Array, rows: list[list[_Result]], total: Run) -> Run:
+        def finish(row: jax.Array, rows: list[list[_PooledOutput]], total: Run) -> Run:
             first_row = row * vertical.stride - vertical.before
             first_column = position * horizontal.stride - horizontal.before
             offsets = list(itertools.product(range(vertical.stride), range(horizontal.stride)))
@@ -120,7 +120,7 @@ def backward(
     return {"bias": sums[0].sum(0)} if wrt else {}, dx
 
 
-def _add_winners(sums: Run | None, result: _Result, tap: int) -> Run:
+def _add_winners(sums: Run | None, result: _PooledOutput, tap: int) -> Run:
     """Adds the result's cotangent in the channels where `tap` won."""
     wanted = jnp.where(result.exists, jnp.int32(tap), _NO_TAP)
     won = {c: winner == wanted for c, winner in result.winners.items()}

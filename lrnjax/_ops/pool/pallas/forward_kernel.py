@@ -89,7 +89,7 @@ def forward(op: Pool, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.
 
 
 def _first_maximum(earlier: _Best, later: _Best) -> _Best:
-    """A NaN is the largest value."""
+    """The earlier one wins a tie, and a NaN counts as the largest value."""
     values, taps = {}, {}
     for c, a in earlier.values.items():
         b = later.values[c]

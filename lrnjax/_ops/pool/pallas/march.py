@@ -26,8 +26,8 @@ from lrnjax._ops.pool.op import Pool, PoolWindow
 Row = TypeVar("Row")
 T = TypeVar("T")
 
-RUN = 4  # channels
-_ENOUGH_THREADS = 2**18  # for a few rounds on every multiprocessor
+RUN = 4  # the channels of one thread
+_ENOUGH_THREADS = 2**18  # to fill every multiprocessor of a large GPU
 _FEWEST_STEPS = 4  # fewer would spend too much on the rows that two bands share
 
 
@@ -35,13 +35,14 @@ _FEWEST_STEPS = 4  # fewer would spend too much on the rows that two bands share
 class March:
     """Each image has `bands` bands of `steps` rows, and each row has `width` positions."""
 
-    runs: Runs  # its pixels are the columns of all the bands
+    runs: Runs  # each of its "pixels" is one column of one band
     bands: int
     steps: int
     width: int
 
     @classmethod
     def over(cls, x: Any, height: int, width: int, *, reach: int, run: int) -> March:
+        """Cuts a `height` by `width` grid into as many bands as it takes to fill the GPU."""
         batch, channels = math.prod(x.shape[:-3]), x.shape[-1]
         run = math.gcd(channels, run)
         wanted = _ENOUGH_THREADS // (batch * width * channels // run)
