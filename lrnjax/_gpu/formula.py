@@ -79,6 +79,8 @@ class Formula:
 
     def _scale(self, x: Run, extend: Extend) -> Run:
         sums = _window_sums({c: v * v for c, v in x.items()}, self.before, self.after, extend)
+        if self.a == 0:  # an infinite x must not reach its neighbours
+            return {c: jnp.full_like(total, self.k) for c, total in sums.items()}
         return {c: self.k + self.a * total for c, total in sums.items()}
 
     def _gradient(self, x: Run, g: Run, scale: Run, extend: Extend) -> Run:
@@ -86,7 +88,7 @@ class Formula:
         direct = {c: g[c] * self._power(s) for c, s in scale.items()}
         terms = {c: direct[c] * (x[c] * self._scaled_slope(s)) for c, s in scale.items()}
         sums = _window_sums(terms, self.after, self.before, extend)
-        if self.slope == 0:  # an infinite x must not reach its neighbours
+        if self.slope == 0:  # an infinite x would make its terms NaN
             return {c: direct[c] for c in sums}
         return {c: direct[c] + x[c] * total * (1 / _HEADROOM) for c, total in sums.items()}
 

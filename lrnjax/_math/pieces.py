@@ -26,8 +26,12 @@ def map_shards(
     """
     placement, target = jax.typeof(x).sharding, Target("any", devices=sharding.devices_spanned(x))
     mesh, run = placement.mesh, functools.partial(sharding.run_ordinary, f)
+    if mesh.manual_axes and sharding.is_split(x):
+        # Inside a `shard_map`, JAX cannot differentiate `f` on a split array. So gather it.
+        whole = jax.sharding.reshard(x, placement.update(spec=jax.P(*[None] * x.ndim)))
+        return jax.sharding.reshard(run(call, whole), placement)
     independent = sharding.is_split(x) and sharding.local_view(x, axes, target).by_shard
-    if mesh.manual_axes or not independent:
+    if not independent:
         return run(call, x)
     with jax.sharding.use_abstract_mesh(mesh):
         # The product moves parameters to the mesh. Under vmap, a reshard has no transpose.

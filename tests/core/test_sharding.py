@@ -237,6 +237,14 @@ def test_gradients_inside_shard_map_over_part_of_an_explicit_mesh(name):
         check_step(name, with_gradients(f), placed(name, mesh, P("i", None, None, None)))
 
 
+@each("lcn", "gdn")
+def test_the_same_on_an_array_that_the_rest_of_the_mesh_splits(name):
+    mesh = make_mesh("explicit")
+    f = mapped(function(name, None), mesh, P("i"), axis_names={"i"})
+    with jax.set_mesh(mesh):
+        check_step(name, with_gradients(f), placed(name, mesh, P("i", "j", None, None)))
+
+
 def test_an_automatic_mesh_with_no_batch_axis():
     values = oracle.random((8, 4))
     x = jax.device_put(values, NamedSharding(make_mesh("auto"), P("i")))

@@ -105,6 +105,7 @@ def test_a_named_kernel_lowers_for_an_abstract_device_from_hopper_on(kind):
         ({"op": lrn(a=np.ones(()))}, "not JAX arrays"),
         ({"op": lrn(Window(-1, 16, 16))}, "at most 32, and this is 33"),
         ({"shape": (2**24, 128)}, "32 bits"),
+        ({"shape": (17_000_000, 99)}, "32 bits"),  # of threads, with one channel each
         ({"shape": jax.export.symbolic_shape("b, 96")}, "static shape"),
     ],
 )

@@ -6,7 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import lrnjax
+from lrnjax._ops.lrn import pallas
 from tests import oracle
+from tests.gpu.calls import describe
 from tests.ptx import checks
 
 check = functools.partial(checks.check_lrn, axis=1)
@@ -103,6 +106,14 @@ def test_squares_that_overflow_float16(run):
 def test_alpha_zero_ignores_overflowing_squares(run):
     x = oracle.random((2, 8)) * np.float32(1e30)
     check(run, x, ["saving", "recomputing"], size=2, alpha=0.0)
+
+
+def test_alpha_zero_keeps_an_infinity_to_itself(run):
+    x = oracle.random((2, 8))
+    x[0, 3] = np.inf
+    op = describe(lrnjax.local_response_norm, x, alpha=0.0, k=16.0)
+    forward, _ = checks.passes(run, pallas, op, x)
+    oracle.assert_each_close(forward(save=False)[0], x / 8)
 
 
 def test_64_bit_mode(run, x64):

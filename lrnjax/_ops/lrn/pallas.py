@@ -48,7 +48,9 @@ def refusal(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
         return devices.STATIC_CONSTANTS
     if op.taps > _LARGEST_WINDOW:
         return f"it needs a size of at most {_LARGEST_WINDOW}, and this is {op.taps}"
-    return None
+    _, channels, inner = devices.view(x.shape, op.axes)
+    runs = x.size // math.gcd(channels, _RUN) if inner == 1 else 0
+    return devices.size_refusal(2 * runs, x)  # up to half of the threads are spare
 
 
 def drawback(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
