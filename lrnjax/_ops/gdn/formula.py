@@ -97,19 +97,31 @@ def _jvp(primals: tuple[GDN, jax.Array], tangents: Any) -> tuple[jax.Array, jax.
 
 
 def _tangent(call: GDN, x: jax.Array, sums: jax.Array, failed: jax.Array, d: Tangents) -> jax.Array:
-    def fast(*, on_cpu: bool) -> jax.Array:
+    def fast(*, in_range: bool) -> jax.Array:
         wide_d = jax.tree.map(widen, d)
-        return _fast_tangent(call, widen(x), sums, wide_d, on_cpu=on_cpu).astype(x.dtype)
+        return _fast_tangent(call, widen(x), sums, wide_d, in_range=in_range).astype(x.dtype)
 
     def slow() -> jax.Array:
         return _slow_tangent_in_pieces(call, widen(x), jax.tree.map(widen, d)).astype(x.dtype)
 
-    def either() -> jax.Array:
-        unsafe = failed | _gamma_may_overflow(call, widen(x), sums) if "gamma" in d else failed
-        return lax.cond(unsafe, recomputed(slow), recomputed(lambda: fast(on_cpu=True)))
+    def unsafe() -> jax.Array:
+        return failed | _gamma_may_overflow(call, widen(x), sums) if "gamma" in d else failed
 
+    def either() -> jax.Array:
+        return lax.cond(unsafe(), recomputed(slow), recomputed(lambda: fast(in_range=True)))
+
+    def fast_unless(off: jax.Array) -> jax.Array:
+        """A scale of 0 makes it 0."""
+        inputs = jnp.where(off, 0.0, widen(x)), jnp.where(off, -call.beta, sums)
+        return _fast_tangent(call, *inputs, jax.tree.map(widen, d), in_range=True).astype(x.dtype)
+
+    if call.window_axes and not call.depthwise:
+        # On a CPU a convolution's gradient is 30 times slower inside a branch, so it always runs.
+        off = unsafe()
+        rest = lax.cond(off, recomputed(slow), lambda: jnp.zeros_like(x))
+        return recomputed(fast_unless)(off) + rest
     # On an accelerator a branch would move two more arrays, so there the fast form's NaNs stay.
-    return lax.platform_dependent(cpu=either, default=recomputed(lambda: fast(on_cpu=False)))
+    return lax.platform_dependent(cpu=either, default=recomputed(lambda: fast(in_range=False)))
 
 
 # The fast form
@@ -192,12 +204,12 @@ def _gain(scale: jax.Array, exponent: Constant) -> jax.Array:
 
 
 def _fast_tangent(
-    call: GDN, x: jax.Array, sums: jax.Array, d: Tangents, *, on_cpu: bool
+    call: GDN, x: jax.Array, sums: jax.Array, d: Tangents, *, in_range: bool
 ) -> jax.Array:
     scale, energy, headroom = call.beta + sums, _floored_energy(call, x), _headroom(x)
     gain, divisor = _gain(scale, call.exponent), jnp.maximum(scale, headroom**-2)
     y = x * gain
-    if not on_cpu:  # a CPU gets here only if all is in range
+    if not in_range:  # no branch has seen to that
         # `abs` and `maximum` change no scale. With them a GPU computes each gain again, in the
         # kernel that needs it, and does not store one to share it.
         y = x * _checked_gain(call, x, abs(scale))
@@ -219,7 +231,7 @@ def _fast_tangent(
         dscale.append(d["beta"] / headroom)
     if dscale:
         total = jnp.broadcast_to(_total(dscale), x.shape)
-        if on_cpu:  # XLA would compute its cotangent again for each transposed copy of it
+        if in_range:  # a CPU would compute its cotangent again for each transposed copy of it
             total = jax_compat.stored(total, call.axis)
         dy.append(y * (-call.exponent * headroom / divisor) * total)
     if "exponent" in d:
