@@ -43,4 +43,4 @@ jobs:
         with:
           python-version: "3.12"
       - run: ./run example --steps 100
-      - run: ./run tests tests/cpu
+      - run: ./run tests -m '' tests/cpu

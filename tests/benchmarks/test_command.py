@@ -69,6 +69,7 @@ def one_layer(pool, x, take):
     return nets.fused_norm_pool(pool, x, take(3), True).reshape(len(x), -1)
 
 
+@pytest.mark.slow
 def test_the_gpu_route_runs_end_to_end_and_a_peer_costs_only_its_own_cells(
     run, tmp_path, monkeypatch
 ):

@@ -169,6 +169,7 @@ def test_without_the_library_xla_serves_with_one_warning(monkeypatch, caplog):
         what_runs(size=7, implementation="native")
 
 
+@pytest.mark.slow
 def test_importing_reads_the_environment_but_loads_no_flax_and_starts_no_back_end():
     code = """if True:
         import sys, jax, lrnjax

@@ -47,6 +47,7 @@ def symbolic(spec):
     return jax.ShapeDtypeStruct(export.symbolic_shape(spec, like=SMALL), "float32")
 
 
+@pytest.mark.slow
 def test_symbolic_shapes_and_their_gradients_load_without_lrnjax(tmp_path):
     names, calls = ["across", "pool", "l2_and_norm", "divisive", "grn", "spatial_gdn", "lcn"], []
     for name in names:
@@ -137,6 +138,7 @@ print(json.dumps([events["cache_hits"], events["cache_misses"], slopes]))
 """
 
 
+@pytest.mark.slow
 def test_the_compilation_cache_hits_in_a_second_process(tmp_path):
     first, second = (json.loads(run_python(TRAIN, tmp_path, PYTHONHASHSEED=s)) for s in "12")
     assert first[:2] == [0, 3] and second[:2] == [3, 0]

@@ -217,6 +217,7 @@ print(lrnjax.choose_implementation(x).name, len(probes))
 """
 
 
+@pytest.mark.slow
 def test_each_process_of_a_job_checks_a_device_of_its_own():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

@@ -77,6 +77,7 @@ def test_a_jaxlib_without_its_private_module_is_named(needs_native, monkeypatch)
     assert isinstance(result, Missing) and "jaxlib._jax" in result
 
 
+@pytest.mark.slow
 def test_a_jaxlib_that_refuses_the_library_leads_to_xla(needs_native, tmp_path):
     compiler = shutil.which(os.environ.get("CXX", "c++")) or pytest.skip("there is no compiler")
     library = tmp_path / "other.so"
@@ -93,6 +94,7 @@ def test_a_jaxlib_that_refuses_the_library_leads_to_xla(needs_native, tmp_path):
     assert "runs xla" in warning and "refuses its library" in warning and value == "[0.6]"
 
 
+@pytest.mark.slow
 def test_a_saved_executable_runs_after_a_bare_import(needs_native, tmp_path):
     x = jax.device_put(oracle.random((4, 16)), jax.devices("cpu")[0])
     program = jax.jit(lambda x: lrnjax.local_response_norm(x, alpha=3.0, implementation="native"))
@@ -127,7 +129,8 @@ print(["hg" in flags for a, b, flags in maps if int(a, 16) <= inside < int(b, 16
 
 if Path("/sys/kernel/mm/transparent_hugepage").exists():
 
-    def test_large_results_ask_for_huge_pages_unless_that_is_switched_off(on_cpu, capsys):
+    @pytest.mark.slow
+def test_large_results_ask_for_huge_pages_unless_that_is_switched_off(on_cpu, capsys):
         exec(HUGE_PAGES, {})
         assert capsys.readouterr().out == "[True]\n"
         assert run_python(HUGE_PAGES, LRNJAX_HUGE_PAGES="0", JAX_PLATFORMS="cpu") == "[False]\n"

@@ -134,6 +134,7 @@ def test_equinox():
     oracle.assert_close(names["grads"].layers[0].bias, slope, 3e-5)
 
 
+@pytest.mark.slow
 def test_keras(tmp_path):
     """In its own process, since Keras fixes its back end at import and needs implicit promotion."""
     code = f"""

@@ -11,6 +11,7 @@ from tests.models import graphs
 LAYER = "pool1/norm1"
 
 
+@pytest.mark.slow
 def test_a_dream_excites_its_layer(example, run_example, tmp_path, monkeypatch):
     weights = graphs.save_googlenet(tmp_path / "net.onnx")
     model = GoogLeNet.from_onnx(weights)

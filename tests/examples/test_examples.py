@@ -27,10 +27,11 @@ def test_train_learns_and_reports(single_device):
 
 
 @on_cpu_devices
+@pytest.mark.slow
 def test_sharded_training_follows_the_single_device_loss_curve(
     run_example, single_device, tmp_path, needs_native
 ):
-    """With the default mesh. two_processes.py also has the automatic mesh and pmap."""
+    """With the default mesh. test_two_processes.py also has the automatic mesh and pmap."""
     data, _ = single_device
     options = [*SHORT, "--host-devices=8", "--data", data, "--out", tmp_path]
     with jax.enable_x64():
@@ -51,6 +52,7 @@ def test_a_batch_that_does_not_divide_is_refused(run_example):
         run_example("train_sharded", "--host-devices=8", "--batch-size=12")
 
 
+@pytest.mark.slow
 def test_learnable_constants_on_the_digits(example, run_example, tmp_path, monkeypatch):
     monkeypatch.setattr(example("training"), "save_curves", lambda *args: None)
     options = ["--norm=learnable", "--steps=20", "--batch-size=32", "--evaluations=1"]
@@ -100,6 +102,7 @@ def test_a_bad_file_gets_a_one_line_error(run_example, stripes, name, damage, me
         run_example("train", "--data", stripes, "--out", stripes)
 
 
+@pytest.mark.slow
 def test_visualize_writes_its_figure(run_example, tmp_path):
     run_example("visualize", "--out", tmp_path / "figure.png")
     with Image.open(tmp_path / "figure.png") as figure:

@@ -161,6 +161,7 @@ def test_old_jax_is_refused(monkeypatch):
         pick("pallas")
 
 
+@pytest.mark.slow
 def test_choosing_does_not_import_pallas():
     script = (
         "import sys, jax, lrnjax;"

@@ -196,6 +196,7 @@ def test_an_axis_that_the_input_lacks_is_refused_in_the_call(api, kind):
         run(layer)
 
 
+@pytest.mark.slow
 def test_import_loads_no_framework_and_building_a_linen_layer_starts_no_back_end():
     """So a model may be defined before `jax.distributed.initialize`."""
     code = "import sys, lrnjax\n"

@@ -179,6 +179,7 @@ def test_dropout_has_caffes_places_and_rates(net, rates):
     assert {path[0]: m.rate for path, m in modules if getattr(m, "rate", 0)} == rates
 
 
+@pytest.mark.slow
 def test_alexnet_trains_from_scratch():
     model = AlexNet(2, rngs=nnx.Rngs(jax.random.key(0, impl="rbg")))  # a quicker generator
     model.eval()  # or dropout's noise would hide so few steps
@@ -210,6 +211,7 @@ def test_initial_weights(std, expected):
     assert bias[...].tolist() == [0.25] * 48
 
 
+@pytest.mark.slow
 def test_importing_lrnjax_loads_neither_flax_nor_onnx():
     code = """
 import sys, lrnjax

@@ -1,4 +1,4 @@
-"""train_sharded.py over two processes. It is slow, so it runs only when this file is named."""
+"""train_sharded.py over two processes."""
 
 import os
 import socket
@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests.examples.conftest import EXAMPLES
 from tests.examples.runs import SHORT, losses
@@ -26,6 +27,7 @@ for way in {WAYS}:
 """
 
 
+@pytest.mark.slow
 def test_sharded_training_runs_native_and_follows_the_single_device_loss_curve(
     single_device, tmp_path, needs_native
 ):
