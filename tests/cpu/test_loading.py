@@ -130,7 +130,7 @@ print(["hg" in flags for a, b, flags in maps if int(a, 16) <= inside < int(b, 16
 if Path("/sys/kernel/mm/transparent_hugepage").exists():
 
     @pytest.mark.slow
-def test_large_results_ask_for_huge_pages_unless_that_is_switched_off(on_cpu, capsys):
+    def test_large_results_ask_for_huge_pages_unless_that_is_switched_off(on_cpu, capsys):
         exec(HUGE_PAGES, {})
         assert capsys.readouterr().out == "[True]\n"
         assert run_python(HUGE_PAGES, LRNJAX_HUGE_PAGES="0", JAX_PLATFORMS="cpu") == "[False]\n"
