@@ -40,12 +40,14 @@ def map_shards(
         return jax.shard_map(run, in_specs=specs, out_specs=placement.spec)(call, x)
 
 
-def count_pieces(x: jax.Array, axis: int, most: int) -> int:
-    """Into how many equal pieces, up to `most`, an axis of `x` can be cut."""
+def count_pieces(x: jax.Array, axis: int, wanted: int) -> int:
+    """Into how many equal pieces, as near to `wanted` as possible, an axis of `x` can be cut."""
     # A loop along an axis that is split among devices would gather it.
     if sharding.devices_spanned(x) > 1 or any(map(jax.export.is_symbolic_dim, x.shape)):
         return 1
-    return max(n for n in range(1, max(most, 1) + 1) if x.shape[axis] % n == 0)
+    wanted = max(wanted, 1)
+    divisors = (n for n in range(1, 4 * wanted + 1) if x.shape[axis] % n == 0)
+    return min(divisors, key=lambda n: max(n / wanted, wanted / n))
 
 
 def map_pieces(f: Callable[..., T], count: int, axis: int, *arrays: Any) -> T:

@@ -35,7 +35,7 @@ T = TypeVar("T")
 # As fractions of the dtype's largest exponent:
 _SHARE_OF_RANGE = 0.7  # how large or small `gain / scale` may be in the fast form
 _FLOOR_SHARE_OF_RANGE = 0.8  # how small the floor of an energy is
-_MOST_PIECES = 8
+_PIECES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -328,7 +328,7 @@ def _slow_tangent(call: GDN, x: jax.Array, d: Tangents) -> jax.Array:
 def _slow_tangent_in_pieces(call: GDN, x: jax.Array, d: Tangents) -> jax.Array:
     """XLA reserves memory for both branches, and all of x at once would take four times more."""
     mixed = call.window_axes if call.depthwise else (*call.window_axes, call.axis)
-    counts = {a: count_pieces(x, a, _MOST_PIECES) for a in range(-x.ndim, 0) if a not in mixed}
+    counts = {a: count_pieces(x, a, _PIECES) for a in range(-x.ndim, 0) if a not in mixed}
     axis = max(counts, key=counts.__getitem__, default=-1)
 
     def one_piece(values: dict[str, Any], tangents: Tangents) -> jax.Array:

@@ -113,7 +113,7 @@ def _jvp(primals: tuple[LCN, jax.Array], tangents: Any) -> tuple[jax.Array, jax.
 def _in_pieces(f: Callable[..., T], call: LCN, *arrays: Any) -> T:
     """`f(call, x, ...)`. On a CPU, the temporaries of a whole batch would double the time."""
     x, first = arrays[0], min(call.axes)
-    if call.channel_axes:  # the temporaries have one channel
+    if call.channel_axes or len(call.axes) == 1:  # these have few or small temporaries
         return f(call, *arrays)
     flat = jax.tree.map(lambda v: v.reshape(-1, *v.shape[first:]), arrays)
     count = count_pieces(flat[0], 0, x.size // _PIECE)
