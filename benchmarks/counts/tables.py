@@ -35,8 +35,8 @@ def count_programs(gpu: str) -> tuple[list[list[str]], list[list[str]]]:
         case = WITH_KERNELS[name][0].but(dtype=dtype)
         counts = [costs.count(case, contender, gpu) for contender in ("pallas", "xla")]
         arrays = [v.arrays for v in counts] + [costs.arrays_moved(case, "hand-written", gpu)]
-        instructions = " / ".join(f"{v.instructions:.0f}" for v in counts)
-        cells.append([" / ".join(f"{n:.1f}" for n in arrays), instructions])
+        instructions = "/".join(f"{v.instructions:.0f}" for v in counts)
+        cells.append(["/".join(f"{n:.1f}" for n in arrays), instructions])
     others = [
         [name, *(f"{costs.arrays_moved(case, c, gpu):.1f}" for c in ("lrnjax", "hand-written"))]
         for name, case in WITHOUT_KERNELS.items()
