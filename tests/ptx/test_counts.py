@@ -51,7 +51,6 @@ def test_the_counts_favour_the_kernels_over_xla(name):
         ("LRN-pool", 3.5, 7.7),
         ("L2", 5, 7.3),
         ("GRN", 5, 6.2),
-        ("GDN", 5, 18.1),
         ("LRN, learning its constants", 5, 9.2),
         ("`divisive_norm`, 5 weights", 5, 9.2),
         ("LRN, 3×3 within each channel", 5, 10),
@@ -61,6 +60,13 @@ def test_the_arrays_that_xla_moves(name, least, most):
     """A count below `least` has missed a step."""
     contender = "xla" if name in WITH_KERNELS else "lrnjax"
     assert least <= costs.arrays_moved(CASES[name], contender, "H100") <= most
+
+
+def test_gdn_moves_as_little_as_the_formula_by_hand():
+    ours, by_hand = (
+        costs.arrays_moved(CASES["GDN"], c, "H100") for c in ("lrnjax", "hand-written")
+    )
+    assert 5 < ours < by_hand + 0.01  # its range checks read a few vectors
 
 
 @pytest.mark.parametrize(

@@ -178,6 +178,10 @@ def _truncate(bind, operands, to):
     return bind.function(compute, operands, ["f32"])
 
 
+def _round_towards_zero(bind, operands):
+    return bind.function(np.trunc, operands, ["f32"])
+
+
 def _one_of(names):
     return "|".join(map(re.escape, names))
 
@@ -197,4 +201,5 @@ DECODERS = {
     rf"cvt(?:\.rn)?\.({_REAL})\.({_SCALAR})": _convert,
     r"cvt\.rn\.(bf16|f16)x2\.f32": _convert_pair,
     r"cvt\.rzi\.([su]32)\.f32": _truncate,
+    r"cvt\.rzi\.f32\.f32": _round_towards_zero,
 }
