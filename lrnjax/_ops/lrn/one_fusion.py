@@ -73,9 +73,8 @@ def backward(
         scale_j = ranges.nan_unless(fits, scale_j, target)
         direct, ratio = times_power(g_j, scale_j, op.beta), ratio_of(x_j, scale_j)
         share = direct * (ratio * slope)
-        if not validity.has_positive_k(
-            op
-        ):  # `direct` may be large enough to make up for an underflow
+        if not validity.has_positive_k(op):
+            # `direct` may be large enough to make up for an underflow.
             share = jnp.where(ratio * slope == 0, direct * ratio * slope, share)
         shares.append(share)
 

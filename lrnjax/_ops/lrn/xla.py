@@ -57,9 +57,8 @@ def forward(
     valid = validity.is_valid(op, scale, _is_empty(op, x, target, sum_over))
     checked = ranges.nan_unless(valid, scale, target)
     if not can_branch:
-        derivatives_valid = (scale <= validity.highest_scale(op, x)) & validity.a_gradient_is_valid(
-            op, x, scale
-        )
+        derivatives_valid = scale <= validity.highest_scale(op, x)
+        derivatives_valid &= validity.a_gradient_is_valid(op, x, scale)
         checked = ranges.nan_derivatives_unless(derivatives_valid, checked)
         return times_power(x, checked, op.beta), (scale,)
     results = times_power(x, checked, op.beta), checked
