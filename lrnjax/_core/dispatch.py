@@ -124,6 +124,8 @@ def differentiable_backend(backends: Backends, name: str | None) -> Backend:
 def _refusal(backends: Backends, name: str, call: LocalCall) -> str | None:
     if (backend := backends.get(name)) is None:
         return f"this function has only {', '.join(backends)} and plain"
+    if not isinstance(backend, Kernel):
+        return None
     if refusal := backend.refusal(call.op, call.x, call.target):
         return refusal
     if isinstance(backend, CheckedKernel):
@@ -131,7 +133,7 @@ def _refusal(backends: Backends, name: str, call: LocalCall) -> str | None:
             return "vmap over a parameter, or over its gradient, is not supported"
         if refusal := first_use.refusal(call.target):
             return refusal
-    if not isinstance(backend, Kernel) or not call.target.partitioned:
+    if not call.target.partitioned:
         return None
     if call.split_axes:
         return "a kernel needs the normalized axes whole, and one is split among devices"

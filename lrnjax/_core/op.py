@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol, Self, TypeAlias, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 import jax
 
@@ -26,11 +26,20 @@ class Target:
     devices: int = 1  # how many devices XLA will split the call among
     exporting: bool = False  # for jax.export
     compute_capability: tuple[int, int] | None = None  # of an NVIDIA GPU that is present
-    transposed: bool = False  # JAX will transpose `backward`, so it must not branch on g
 
     @property
     def partitioned(self) -> bool:
         return self.devices > 1
+
+    @property
+    def differentiated(self) -> bool:
+        """Whether this is code that JAX may differentiate, or that a tool may interpret."""
+        return self.platform == "any"
+
+    @property
+    def branches_are_cheap(self) -> bool:
+        """A branch stalls an accelerator, and several devices would have to agree on it."""
+        return self.platform == "cpu" and not self.partitioned
 
 
 class Pytree:
@@ -79,9 +88,6 @@ class Backend(Hashable, Protocol):
     Such code gets a 16-bit `x` and `g` as float32, and the core rounds `y` and `dx`.
     """
 
-    def refusal(self, op: Any, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
-        """Why it cannot run this call, or None if it can."""
-
     def forward(
         self, op: Any, x: jax.Array, *, save: bool, target: Target
     ) -> tuple[jax.Array, Residuals]:
@@ -103,9 +109,27 @@ class Backend(Hashable, Protocol):
         """
 
 
+class RangeGuard(NamedTuple):
+    """How one call of a `FastFormula` covers the whole range of its floats."""
+
+    fallback: Backend  # a slower form, which is right for any input
+    branches: bool  # whether it can afford to test its results, and redo them with the fallback
+    headroom: float  # cotangents and tangents are scaled up by this, or a term could underflow
+
+
+@runtime_checkable
+class FastFormula(Backend, Protocol):
+    """JAX code that gives NaN wherever its numbers may have overflowed or underflowed."""
+
+    def range_guard(self, op: Any, target: Target) -> RangeGuard: ...
+
+
 @runtime_checkable
 class Kernel(Backend, Protocol):
     """A back end that XLA cannot look into and JAX cannot differentiate."""
+
+    def refusal(self, op: Any, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
+        """Why it cannot run this call, or None if it can."""
 
     def drawback(self, op: Any, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
         """Why `implementation=None` should skip it for a call that it can run, or None."""

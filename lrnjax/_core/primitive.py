@@ -20,10 +20,10 @@ from typing import Any, Literal
 
 import jax
 
-from lrnjax._core import jax_compat, sharding
+from lrnjax._core import jax_compat, redo, sharding
 from lrnjax._core.dispatch import LocalCall, Request, choose, differentiable_backend
 from lrnjax._core.dtypes import widen
-from lrnjax._core.op import Backend, Kernel, Op, Residuals, Target
+from lrnjax._core.op import Backend, FastFormula, Kernel, Op, Residuals, Target
 
 Step = Literal["value", "forward", "backward", "tangent"]
 Arrays = Sequence[jax.Array]
@@ -85,30 +85,53 @@ def _result_types(*operands: Any, call: _Call) -> list[Any]:
 
 
 def _run(call: _Call, backend: Backend, target: Target, *operands: jax.Array) -> Arrays:
-    op, x, residuals, linear = call.unflatten(operands)
+    """One step on one back end, and on its fallback if it needs that."""
+    op, x, _, linear = call.unflatten(operands)
     if 0 in x.shape:
         types = _result_types(*map(jax.typeof, operands), call=call)
         return [jax_compat.zeros(t) for t in types]
+    if target.differentiated or not isinstance(backend, FastFormula):
+        return _step(call, backend, target, *operands)
 
-    # JAX code gets 16-bit arrays widened once, so that its derivatives too are rounded only once.
-    def widened(v: jax.Array) -> jax.Array:
-        return v if isinstance(backend, Kernel) else widen(v)
+    guard = backend.range_guard(op, target)
+    fast = functools.partial(_step, call, backend, target, headroom=guard.headroom)
+    fallback = functools.partial(_step, call, guard.fallback, target)
+    if not guard.branches:
+        # The fallback's derivative would slow an accelerator down, so there the NaNs stay.
+        return fast(*operands) if linear and target.platform != "cpu" else fallback(*operands)
+    results = fast(*operands)
+    failed = redo.is_not_finite(results if linear else results[:1])
+    return redo.redo_if(fallback, failed, results, *operands)
 
-    if call.step in ("value", "forward"):
-        y, residuals = backend.forward(op, widened(x), save=call.step == "forward", target=target)
-        return [y.astype(x.dtype), *(residuals if call.step == "forward" else ())]
 
-    target = dataclasses.replace(target, transposed=call.step == "tangent")
+def _step(
+    call: _Call, backend: Backend, target: Target, *operands: jax.Array, headroom: float = 1.0
+) -> Arrays:
+    op, x, residuals, linear = call.unflatten(operands)
+    types = _result_types(*map(jax.typeof, operands), call=call)
+    if not isinstance(backend, Kernel):
+        # JAX code gets 16-bit arrays widened once, so that its derivatives too are rounded once.
+        x, linear = widen(x), [widen(v) for v in linear]
 
     def backward(g: jax.Array) -> Arrays:
         wrt = frozenset(call.wrt) - {"x"}
-        dop, dx = backend.backward(op, widened(x), residuals, widened(g), wrt=wrt, target=target)
-        return [(dop | {"x": dx.astype(x.dtype)})[name] for name in call.wrt]
+        dop, dx = backend.backward(op, x, residuals, g, wrt=wrt, target=target)
+        return [(dop | {"x": dx})[name] for name in call.wrt]
 
-    if call.step == "backward":
-        return backward(*linear)
-    (y_type,) = _result_types(*map(jax.typeof, operands), call=call)
-    return list(jax.linear_transpose(backward, jax_compat.zeros(y_type))(list(linear)))
+    def tangent(*tangents: jax.Array) -> Arrays:
+        y = jax_compat.zeros(types[0]).astype(x.dtype)
+        return jax.linear_transpose(backward, y)(list(tangents))
+
+    if call.step in ("value", "forward"):
+        y, residuals = backend.forward(op, x, save=call.step == "forward", target=target)
+        results: Arrays = [y, *residuals][: len(types)]
+    else:
+        derivative: Callable[..., Arrays] = backward if call.step == "backward" else tangent
+        if headroom == 1:
+            results = derivative(*linear)
+        else:
+            results = [v / headroom for v in derivative(*(v * headroom for v in linear))]
+    return [v.astype(t.dtype) for v, t in zip(results, types, strict=True)]
 
 
 def _for_each_example(call: _Call, run: Callable[..., Arrays]) -> Callable[..., Arrays]:

@@ -25,7 +25,7 @@ def cost(stencil: Stencil, shape: tuple[int, ...], target: Target) -> float:
     """Multiplications for each element, or infinity where the product cannot be used."""
     if stencil.weights is None or len(stencil.windows) > _MOST_AXES:
         return math.inf
-    if target.platform != "cpu" or target.transposed:  # a tangent's NaN is never redone
+    if target.platform != "cpu":
         return math.inf
     if any(map(jax.export.is_symbolic_dim, shape)) or 0 in shape:
         return math.inf

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from lrnjax._core import redo
 from lrnjax._core.op import Target
 from lrnjax._math import packed, ranges
 from lrnjax._math.elementwise import one_if_zero
@@ -47,11 +48,11 @@ def norm_of(x: jax.Array, axes: tuple[int, ...], target: Target) -> Norm:
 
     if is_single_gpu(target):
         return _from_wide(packed.sum_of_squares(x, axes).sqrt())
-    if not ranges.branches_are_cheap(target):
+    if not target.branches_are_cheap:
         return rescaled(x)
     total = _sum_of_squares(x, axes)
     norm = ranges.nan_unless(total >= _lowest_sum(x), lax.sqrt(total), target)
-    return ranges.redone_unless_finite(Norm(norm, jnp.ones_like(norm)), rescaled, x)
+    return redo.redo_if(rescaled, redo.is_not_finite([norm]), Norm(norm, jnp.ones_like(norm)), x)
 
 
 def from_cached(rounded: jax.Array, x: jax.Array, axes: tuple[int, ...], target: Target) -> Norm:
@@ -64,9 +65,10 @@ def from_cached(rounded: jax.Array, x: jax.Array, axes: tuple[int, ...], target:
         again = _root(_sum_of_squares(x * factor, axes))
         return jnp.where(jnp.isinf(rounded), again, rounded * factor)
 
-    if not ranges.branches_are_cheap(target):
+    if not target.branches_are_cheap:
         return Norm(summed_again(x), factor)
-    return Norm(ranges.redone_unless_finite(rounded * factor, summed_again, x), factor)
+    failed = redo.is_not_finite([rounded * factor])
+    return Norm(redo.redo_if(summed_again, failed, rounded * factor, x), factor)
 
 
 def _from_wide(norm: Wide) -> Norm:

@@ -18,6 +18,8 @@ def pad(v: jax.Array, reach: Mapping[int, tuple[int, int]], mode: Padding = "zer
 
     `jnp.pad` emits a slice for each repetition of the axis, so `fold` a wide window first.
     """
+    if not reach:
+        return v
     if mode == "edge":  # `jnp.pad` slices every axis, which makes a split batch exchange images
         for axis, (before, after) in reach.items():
             first, last = (lax.index_in_dim(v, i, axis % v.ndim) for i in (0, v.shape[axis] - 1))

@@ -31,6 +31,30 @@ class Window:
 
 
 @dataclasses.dataclass(frozen=True)
+class Shift:
+    """`shift(v)[i]` is `v[i + offset]` along each negative axis, and 0 beyond the ends."""
+
+    offsets: dict[int, int]
+    margin: int = 0  # the least padding: shifts with a wide enough one read the same padded array
+
+    def __call__(self, v: jax.Array) -> jax.Array:
+        reach = {a: (max(self.margin, -n), max(self.margin, n)) for a, n in self.offsets.items()}
+        padded = pad(v, reach)
+        for axis, offset in self.offsets.items():
+            start = reach[axis][0] + offset
+            padded = lax.slice_in_dim(padded, start, start + v.shape[axis], axis=axis)
+        return padded
+
+    def __add__(self, other: Shift) -> Shift:
+        axes = self.offsets | other.offsets
+        offsets = {a: self.offsets.get(a, 0) + other.offsets.get(a, 0) for a in axes}
+        return Shift(offsets, self.margin + other.margin)
+
+
+NO_SHIFT = Shift({})
+
+
+@dataclasses.dataclass(frozen=True)
 class Stencil:
     """Windows in axis order, with a weight for each tap. `weights=None` means all 1."""
 
@@ -50,11 +74,6 @@ class Stencil:
     def reach(self) -> dict[int, tuple[int, int]]:
         """`(before, after)`, by axis."""
         return {w.axis: (w.before, w.after) for w in self.windows}
-
-    @property
-    def centre(self) -> int:
-        """The row-major index of the tap that reads the element itself."""
-        return functools.reduce(lambda index, w: index * w.size + w.before, self.windows, 0)
 
     def mirrored(self) -> Stencil:
         """The flipped stencil. With zero padding, its sum is the transpose of this one's."""
@@ -76,10 +95,13 @@ class Stencil:
             return lax.slice(extended, start, list(map(operator.add, start, shape)))
         return lax.dynamic_slice(extended, [jnp.asarray(i, jnp.int32) for i in start], shape)
 
-    def shifts(self, v: jax.Array) -> list[jax.Array]:
-        """What each tap reads from `v`, in row-major order."""
-        extended = self.extend(v)
-        return [self.read(extended, tap) for tap in itertools.product(*map(range, self.shape))]
+    def shifts(self) -> list[Shift]:
+        """One for each tap, in row-major order. They pad with zeros."""
+        offsets = itertools.product(*(range(-w.before, w.after + 1) for w in self.windows))
+        # Separate padding takes a GPU fewer instructions. But with weights to learn, XLA would
+        # then store an array for each tap.
+        margin = 0 if self.weights is None else max(self.shape) // 2
+        return [Shift(dict(zip(self.reach, offset, strict=True)), margin) for offset in offsets]
 
     def add(self, terms: Iterable[jax.Array]) -> jax.Array:
         """The weighted sum of one array for each tap."""

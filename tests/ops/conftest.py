@@ -4,8 +4,7 @@ from typing import NamedTuple
 import jax
 import pytest
 
-from lrnjax._core import primitive
-from lrnjax._math import ranges
+from lrnjax._core import primitive, redo
 
 
 class Form(NamedTuple):
@@ -39,4 +38,4 @@ def no_redo(monkeypatch):
 
     A test that uses this must compile its own functions, since an eager call's program is shared.
     """
-    monkeypatch.setattr(ranges, "redone_unless_finite", lambda results, redo, x: results)
+    monkeypatch.setattr(redo, "redo_if", lambda redo, failed, results, *operands: results)

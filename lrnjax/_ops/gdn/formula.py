@@ -22,11 +22,12 @@ from jax import lax
 from lrnjax._core import jax_compat
 from lrnjax._core.dtypes import widen
 from lrnjax._core.op import Constant, Pytree, Tangents
+from lrnjax._core.redo import redo_if
 from lrnjax._math.elementwise import along_axis, inverse_power, one_if_zero
 from lrnjax._math.mixing import mix_axis
 from lrnjax._math.padding import Padding, fold, pad
 from lrnjax._math.pieces import count_pieces, map_pieces
-from lrnjax._math.ranges import any_in_batch, has_nan, nan_unless, recomputed, redo_if
+from lrnjax._math.ranges import any_in_batch, has_nan, nan_unless, recomputed
 from lrnjax._math.slices import centred_reach, slice_from, sliced_sum
 from lrnjax._math.wide import Wide
 

@@ -13,10 +13,6 @@ from lrnjax._math.norm import Norm, factor_for, from_cached, is_single_gpu, norm
 from lrnjax._ops.grn.op import GRN
 
 
-def refusal(op: GRN, x: jax.ShapeDtypeStruct, target: Target) -> None:
-    return None
-
-
 def forward(op: GRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
     gamma, beta = (along_axis(v, x, op.channel_axis) for v in (op.gamma, op.beta))
     norm = norm_of(_counted(op, x), op.spatial_axes, target)
@@ -67,7 +63,7 @@ def _relative_norms(op: GRN, norm: Norm, target: Target) -> tuple[jax.Array, Nor
     largest = jnp.max(lax.stop_gradient(norm).rounded(), op.channel_axis, keepdims=True)
     factor = factor_for(jnp.maximum(largest, op.epsilon))
     scaled = norm.scaled * (factor / norm.factor)
-    if ranges.is_differentiated(target):  # a tiny channel's cotangent would underflow
+    if target.differentiated:  # a tiny channel's cotangent would underflow
         tiny = jnp.minimum(scaled, norm.rounded()) < _smallest_safe(scaled)
         scaled = ranges.nan_derivatives_unless(~tiny | (norm.scaled == 0), scaled)
     divisor = one_if_zero(jnp.mean(scaled, op.channel_axis, keepdims=True) + op.epsilon * factor)

@@ -10,10 +10,6 @@ from lrnjax._math.norm import Norm, from_cached, norm_of
 from lrnjax._ops.l2.op import L2
 
 
-def refusal(op: L2, x: jax.ShapeDtypeStruct, target: Target) -> None:
-    return None
-
-
 def forward(op: L2, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
     norm = norm_of(x, op.axes, target)
     return _divided(op, x, norm), (norm.rounded(),)

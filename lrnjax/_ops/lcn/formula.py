@@ -28,11 +28,12 @@ from jax import lax
 from lrnjax._core import jax_compat
 from lrnjax._core.dtypes import widen
 from lrnjax._core.op import Constant, Pytree, Tangents
+from lrnjax._core.redo import redo_if
 from lrnjax._math.elementwise import one_if_zero
 from lrnjax._math.gaussian import NARROWEST, gaussian_weights
 from lrnjax._math.padding import Padding
 from lrnjax._math.pieces import count_pieces, map_pieces
-from lrnjax._math.ranges import has_nan, nan_unless, recomputed, redo_if
+from lrnjax._math.ranges import has_nan, nan_unless, recomputed
 from lrnjax._math.separable import SeparableWindow
 
 T = TypeVar("T")

@@ -8,9 +8,9 @@ LRN's weights are all 1. `divisive_norm` runs the same code with its own.
 
 import functools
 
-from lrnjax._math.convolution import convolve
+from lrnjax._math.window_sum import Convolution
 from lrnjax._ops.lrn import xla
 
-refusal = xla.refusal
-forward = functools.partial(xla.forward, sum_over=convolve)
-backward = functools.partial(xla.backward, sum_over=convolve)
+forward = functools.partial(xla.forward, sum_type=Convolution)
+backward = functools.partial(xla.backward, sum_type=Convolution)
+range_guard = functools.partial(xla.range_guard, sum_type=Convolution)

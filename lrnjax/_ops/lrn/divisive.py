@@ -18,9 +18,11 @@ from lrnjax._math.slices import centred_reach
 from lrnjax._math.stencil import Window
 from lrnjax._ops.lrn import conv, native, pallas, xla
 from lrnjax._ops.lrn.op import LRN
-from lrnjax._ops.lrn.padding import Padded, PaddedKernel
+from lrnjax._ops.lrn.padding import PaddedFormula, PaddedKernel
 
-BACKENDS = Backends(native=PaddedKernel(native), pallas=pallas, xla=Padded(xla), conv=Padded(conv))
+BACKENDS = Backends(
+    native=PaddedKernel(native), pallas=pallas, xla=PaddedFormula(xla), conv=PaddedFormula(conv)
+)
 
 
 def divisive_norm(

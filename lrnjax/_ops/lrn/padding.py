@@ -9,23 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lrnjax._core.op import Gradients, Residuals, Target
+from lrnjax._core.op import Gradients, RangeGuard, Residuals, Target
 from lrnjax._math.stencil import Stencil
 from lrnjax._ops.lrn.op import LRN
 
 
 @dataclasses.dataclass(frozen=True)
-class Padded:
+class _Padded:
     """`backend`, on an extended copy of x."""
 
     backend: Any
 
     def needs_copy(self, op: LRN, target: Target) -> bool:
-        """On a CPU the window sum does the padding, which keeps a banded matrix small."""
-        return op.padding != "zeros" and target.platform not in ("cpu", "any")
-
-    def refusal(self, op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
-        return self.backend.refusal(op, x, target)
+        return op.padding != "zeros"
 
     def forward(
         self, op: LRN, x: jax.Array, *, save: bool, target: Target
@@ -64,13 +60,26 @@ class Padded:
         return dop, add_up_copies(dx)[0].astype(x.dtype)
 
 
-class PaddedKernel(Padded):
-    """The same for the CPU kernel, which pads only with zeros."""
+class PaddedFormula(_Padded):
+    """For JAX code. Its fallback takes any padding."""
+
+    def range_guard(self, op: LRN, target: Target) -> RangeGuard:
+        return self.backend.range_guard(
+            _with_zeros(op) if self.needs_copy(op, target) else op, target
+        )
+
+    def needs_copy(self, op: LRN, target: Target) -> bool:
+        """On a CPU the window sum does the padding, which keeps a banded matrix small."""
+        return op.padding != "zeros" and target.platform not in ("cpu", "any")
+
+
+class PaddedKernel(_Padded):
+    """For the CPU kernel."""
 
     SPLITS_BATCH: ClassVar = True
 
-    def needs_copy(self, op: LRN, target: Target) -> bool:
-        return op.padding != "zeros"
+    def refusal(self, op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
+        return self.backend.refusal(op, x, target)
 
     def drawback(self, op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
         return self.backend.drawback(op, x, target)

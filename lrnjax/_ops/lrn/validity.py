@@ -6,23 +6,36 @@ import jax
 import jax.numpy as jnp
 
 from lrnjax._core.op import Constant
+from lrnjax._math.ranges import nan_derivatives_unless, nan_unless
+from lrnjax._math.window_sum import WindowSum
 from lrnjax._ops.lrn.op import LRN
 
 _NEGLIGIBLE_K = 1e-20
 
 
-def is_valid(
-    op: LRN, scale: jax.Array, empty: jax.Array | bool, highest: Constant | None = None
+def checked(op: LRN, W: WindowSum, x: jax.Array, scale: jax.Array) -> jax.Array:
+    """The scale, with NaN where `y` may be wrong. Its derivatives are NaN where they may be."""
+    valid = jnp.isfinite(scale) & _is_large_enough(op, scale, _is_empty(op, W, x))
+    result = nan_unless(valid, scale, W.target)
+    if not W.target.differentiated:
+        return result
+    valid = _is_small_enough(op, W, scale) & _square_is_valid(op, x, scale)
+    return nan_derivatives_unless(valid, result)
+
+
+def for_gradients(
+    op: LRN, W: WindowSum, x: jax.Array, scale: jax.Array, wrt: frozenset[str]
 ) -> jax.Array:
-    """False if squares may have overflowed or underflowed. `empty` marks windows of only zeros."""
-    info = jnp.finfo(scale.dtype)
-    highest = float(info.max) if highest is None else highest
-    gain = jnp.maximum(op.a if op.weights is None else jnp.max(op.weights), 1.0)
-    # In a scale above this, the squares that underflowed are negligible.
-    lowest = gain * float(op.taps * info.tiny / info.eps)
-    if has_positive_k(op):
-        return scale <= jnp.where(op.k >= lowest, highest, -1.0)
-    return ((scale >= lowest) & (scale <= highest)) | (empty & (scale == 0))
+    """Where an element's own window gives the right gradients."""
+    valid = _is_small_enough(op, W, scale) & _is_large_enough(op, scale, _is_empty(op, W, x))
+    return valid if wrt.isdisjoint(["a", "weights"]) else valid & _square_is_valid(op, x, scale)
+
+
+def for_share(op: LRN, W: WindowSum, x: jax.Array, scale: jax.Array) -> jax.Array:
+    """A cheaper test, of what a window adds to its neighbours' gradients. That is 0 if `x` is."""
+    if has_positive_k(op):  # `for_gradients` tests k, which is the same for every window
+        return _is_small_enough(op, W, scale)
+    return _is_small_enough(op, W, scale) & _is_large_enough(op, scale, x == 0)
 
 
 def has_positive_k(op: LRN) -> bool:
@@ -30,14 +43,36 @@ def has_positive_k(op: LRN) -> bool:
     return isinstance(op.k, float) and op.k > _NEGLIGIBLE_K
 
 
-def highest_scale(op: LRN, x: jax.Array) -> Constant:
-    """The largest scale whose cotangent, a multiple of `scale**-(beta + 1)`, is safe to compute."""
-    info = jnp.finfo(x.dtype)
-    return 2.0 ** ((-info.minexp - info.nmant) / _order(op))
+def _is_large_enough(op: LRN, scale: jax.Array, may_be_zero: jax.Array | bool) -> jax.Array:
+    """Whether the squares that underflowed are negligible."""
+    info = jnp.finfo(scale.dtype)
+    gain = jnp.maximum(op.a if op.weights is None else jnp.max(op.weights), 1.0)
+    lowest = gain * float(op.taps * info.tiny / info.eps)
+    if has_positive_k(op):
+        return op.k >= lowest
+    return (scale >= lowest) | (may_be_zero & (scale == 0))
 
 
-def a_gradient_is_valid(op: LRN, x: jax.Array, scale: jax.Array) -> jax.Array:
-    """False where `x²` underflows, and a small scale would magnify it in the gradient of `a`."""
+def _is_small_enough(op: LRN, W: WindowSum, scale: jax.Array) -> jax.Array:
+    """Whether the scale's cotangent, a multiple of `scale**-(beta + 1)`, is safe to compute."""
+    if W.tap_by_tap:  # which multiplies it by x first
+        return jnp.isfinite(scale)
+    info = jnp.finfo(scale.dtype)
+    return scale <= 2.0 ** ((-info.minexp - info.nmant) / _order(op))
+
+
+def _is_empty(op: LRN, W: WindowSum, x: jax.Array) -> jax.Array | bool:
+    """Where a window holds only zeros. A scale of 0 anywhere else has underflowed."""
+    # A traced k is seldom 0, so skip this sum if the fallback can redo the call when it is.
+    can_redo = not (W.fuses or W.target.differentiated)
+    if has_positive_k(op) or (can_redo and not isinstance(op.k, float)):
+        return False
+    # With `x == 0`, a GPU would store the masks, to share them with `for_share`.
+    return W(lambda shift: abs(jnp.sign(shift(x)))) == 0
+
+
+def _square_is_valid(op: LRN, x: jax.Array, scale: jax.Array) -> jax.Array:
+    """False where `x²` underflows, and a small scale would magnify that in a weight's gradient."""
     smallest_x = float(jnp.finfo(x.dtype).tiny) ** 0.5
     return (x == 0) | (abs(x) >= smallest_x) | (scale >= smallest_x ** (1 / _order(op)))
 

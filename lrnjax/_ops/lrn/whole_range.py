@@ -11,26 +11,65 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lrnjax._core.op import Constant, Gradients
-from lrnjax._math.elementwise import one_if_zero
+from lrnjax._core.op import Constant, Gradients, Residuals, Target
+from lrnjax._math.elementwise import inverse_power, one_if_zero
 from lrnjax._math.ranges import recomputed
 from lrnjax._math.wide import Wide, exponent_of, power_of_two
+from lrnjax._math.window_sum import WindowSum
 from lrnjax._ops.lrn.op import LRN
 
 _Tap = tuple[Any, ...]  # an index along each window
 
+_LARGEST_SCALE = 2.0**120  # so that its inverse is a normal number
+_SHRINK = 2.0**-72  # with the usual constants, the scale of `x * _SHRINK` cannot overflow float32
+# The usual constants, as (least, most).
+_USUAL_ALPHA = 1e-9, 1e4  # `a` times the taps
+_USUAL_K = 1e-9, 1e9
 
-def forward(op: LRN, x: jax.Array, *, unroll: bool) -> tuple[jax.Array, jax.Array]:
-    """`y`, and the scale as a float."""
-    scale = _scale(op, _energy(op, x, unroll))
-    return scale.inverse_power(op.beta).times(x), scale.times(1.0)
+
+def forward(op: LRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
+    W = WindowSum(op.stencil, target)
+    if W.fuses and _has_usual_constants(op, x):
+        return _from_two_scales(op, x)
+    scale = _scale(op, _energy(op, x, unroll=W.fuses))
+    return scale.inverse_power(op.beta).times(x), (scale.times(1.0),)
+
+
+def _has_usual_constants(op: LRN, x: jax.Array) -> bool:
+    if op.parameters or x.dtype != jnp.float32:
+        return False
+    a, beta, k = map(float, op.constants)
+    usual_alpha = _USUAL_ALPHA[0] <= a * op.taps <= _USUAL_ALPHA[1]
+    return usual_alpha and 0 <= beta <= 1 and _USUAL_K[0] <= k <= _USUAL_K[1]
+
+
+def _from_two_scales(op: LRN, x: jax.Array) -> tuple[jax.Array, Residuals]:
+    """With the usual constants the scale can overflow, but not underflow.
+
+    So it is enough to compute a second scale from `x * _SHRINK`, in half of the instructions.
+    """
+    neighbours = [shift(x) for shift in op.stencil.shifts()]
+    scale = op.k + op.a * op.stencil.add(v * v for v in neighbours)
+    shrunken = op.a * op.stencil.add(jnp.square(v * _SHRINK) for v in neighbours)  # k is negligible
+    fits = scale < _LARGEST_SCALE
+    scale = jnp.where(fits, scale, shrunken)
+    # Undo the shrinking. Each factor is applied twice, since its square may not fit in float32.
+    unit, half = (jnp.where(fits, 1.0, jnp.full_like(x, _SHRINK**p)) for p in (-1, op.beta))
+    return x * inverse_power(scale, op.beta) * half * half, (scale * unit * unit,)
 
 
 def backward(
-    op: LRN, x: jax.Array, g: jax.Array, wrt: frozenset[str], *, unroll: bool
+    op: LRN,
+    x: jax.Array,
+    residuals: Residuals,
+    g: jax.Array,
+    *,
+    wrt: frozenset[str],
+    target: Target,
 ) -> tuple[Gradients, jax.Array]:
     """Each derivative is a `Wide`, and is multiplied by `g` last, so this is linear in `g`."""
-    stencil, energy = op.stencil, _energy(op, x, unroll)
+    stencil, unroll = op.stencil, WindowSum(op.stencil, target).fuses
+    energy = _energy(op, x, unroll)
     scale = _scale(op, energy)
     power = scale.inverse_power(op.beta)
     y = Wide.of(x) * power

@@ -2,71 +2,41 @@
 
 With `W` for the window sum, and `Wᵀ` for its transpose:
 
-    scale  = k + a * W(x²)
-    y      = x * scale**-beta
-    direct = g * scale**-beta
-    dx     = direct - 2 * a * beta * x * Wᵀ(direct * x / scale)
+    scale = k + a * W(x²)
+    y     = x * scale**-beta
+    dx    = g * scale**-beta - 2 * a * beta * x * Wᵀ(g * scale**-beta * x / scale)
 
-Where the scale overflows or underflows, `validity` turns it into NaN. What follows depends on
-whether a branch is affordable:
-
-- On one CPU device, or with a large window or a convolution, `whole_range` redoes such a call.
-- Otherwise `one_fusion` runs the forward pass, which is right for any input. The backward pass is
-  `whole_range`'s on several CPU devices. On an accelerator it keeps the NaNs.
-- Code that JAX differentiates has no branch, and keeps the NaNs.
+A scale that may have overflowed or underflowed becomes NaN, and the core then takes the fallback.
+On a GPU, what XLA stores depends on which expressions are shared: count the bytes after a change.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from lrnjax._core.op import Gradients, Residuals, Target
-from lrnjax._math import ranges
-from lrnjax._math.stencil import Stencil
-from lrnjax._math.window_sum import MOST_SLICES, window_sum
-from lrnjax._ops.lrn import one_fusion, validity, whole_range
+from lrnjax._core.op import Constant, Gradients, RangeGuard, Residuals, Target
+from lrnjax._math.elementwise import inverse_power, one_if_zero
+from lrnjax._math.ranges import nan_unless
+from lrnjax._math.stencil import NO_SHIFT, Shift
+from lrnjax._math.window_sum import WindowSum
+from lrnjax._ops.lrn import validity, whole_range
 from lrnjax._ops.lrn.op import LRN
-from lrnjax._ops.lrn.terms import constant_grads, ratio_of, times_power
 
-WindowSum = Callable[[jax.Array, Stencil, Target], jax.Array]
-
-# The terms of `Wᵀ` are scaled up by this, or they could underflow before the product with `x`.
-_HEADROOM = 2.0**32
+_HEADROOM = 2.0**32  # the terms of `Wᵀ` could underflow before their product with x
 
 
-def refusal(op: LRN, x: jax.ShapeDtypeStruct, target: Target) -> None:
-    return None
+def range_guard(op: LRN, target: Target, sum_type: type[WindowSum] = WindowSum) -> RangeGuard:
+    W = sum_type(op.stencil, target)
+    return RangeGuard(whole_range, not W.fuses, 1.0 if W.tap_by_tap else _HEADROOM)
 
 
 def forward(
-    op: LRN, x: jax.Array, *, save: bool, target: Target, sum_over: WindowSum = window_sum
+    op: LRN, x: jax.Array, *, save: bool, target: Target, sum_type: type[WindowSum] = WindowSum
 ) -> tuple[jax.Array, Residuals]:
-    """`sum_over` computes the window sum `W`. The `conv` back end passes its own."""
-    can_branch = _can_branch(op, target, sum_over)
-    if not can_branch and not ranges.is_differentiated(target):
-        y, scale = one_fusion.forward(op, x)
-        return y, (scale,)
-
-    scale = op.k + op.a * sum_over(x * x, op.stencil, target)
-    valid = validity.is_valid(op, scale, _is_empty(op, x, target, sum_over))
-    checked = ranges.nan_unless(valid, scale, target)
-    if not can_branch:
-        derivatives_valid = scale <= validity.highest_scale(op, x)
-        derivatives_valid &= validity.a_gradient_is_valid(op, x, scale)
-        checked = ranges.nan_derivatives_unless(derivatives_valid, checked)
-        return times_power(x, checked, op.beta), (scale,)
-    results = times_power(x, checked, op.beta), checked
-    count = 2 if save else 1
-    y, *residuals = ranges.redone_unless_finite(
-        results[:count], lambda x: whole_range.forward(op, x, unroll=False)[:count], x
-    )
-    return y, tuple(residuals)
+    W = sum_type(op.stencil, target)
+    scale = op.k + op.a * _energy(W, x)
+    return _times_power(x, validity.checked(op, W, x, scale), op.beta), (scale,)
 
 
 def backward(
@@ -77,70 +47,61 @@ def backward(
     *,
     wrt: frozenset[str],
     target: Target,
-    sum_over: WindowSum = window_sum,
+    sum_type: type[WindowSum] = WindowSum,
 ) -> tuple[Gradients, jax.Array]:
-    can_branch = _can_branch(op, target, sum_over)
-    redo = functools.partial(whole_range.backward, op, g=g, wrt=wrt, unroll=not can_branch)
-    if not can_branch and target.platform == "cpu":  # on several devices
-        return redo(x)
-    if not can_branch and not ranges.is_differentiated(target) and one_fusion.suits_backward(op):
-        return one_fusion.backward(op, x, residuals, g, wrt, target)
+    W = sum_type(op.stencil, target)
 
-    scale = residuals[0] if residuals else op.k + op.a * sum_over(x * x, op.stencil, target)
-    valid = validity.is_valid(
-        op, scale, _is_empty(op, x, target, sum_over), validity.highest_scale(op, x)
-    )
-    if not wrt.isdisjoint(["a", "weights"]):
-        valid &= validity.a_gradient_is_valid(op, x, scale)
-    scale = ranges.nan_unless(valid, scale, target)
-    ordinary = functools.partial(_backward, op, x, scale, g, wrt, target, sum_over)
-    if not can_branch:
-        return ordinary()
-    if target.transposed:  # JAX cannot transpose a branch on the results, which depend on g
-        return lax.cond(valid.all(), ordinary, lambda: redo(x))
-    return ranges.redone_unless_finite(ordinary(), redo, x)
+    def scale_at(shift: Shift) -> jax.Array:
+        return shift(residuals[0]) if residuals else op.k + op.a * _energy(W, x, shift)
 
+    def share(shift: Shift, factor: jax.Array | float) -> jax.Array:
+        """What a neighbour's window adds to `dx`."""
+        scale = scale_at(shift)
+        scale = nan_unless(validity.for_share(op, W, shift(x), scale), scale, target)
+        direct, ratio = _times_power(shift(g), scale, op.beta), _ratio(shift(x), scale)
+        if validity.has_positive_k(op):
+            return direct * (ratio * factor)
+        # `direct` may be large enough to make up for an underflow.
+        return jnp.where(ratio * factor == 0, direct * ratio * factor, direct * (ratio * factor))
 
-def _backward(
-    op: LRN,
-    x: jax.Array,
-    scale: jax.Array,
-    g: jax.Array,
-    wrt: frozenset[str],
-    target: Target,
-    sum_over: WindowSum,
-) -> tuple[Gradients, jax.Array]:
-    # A transpose would divide by the headroom first, and so lose small tangents.
-    headroom = 1.0 if target.transposed or ranges.is_differentiated(target) else _HEADROOM
-    direct, slope = times_power(g, scale, op.beta), -op.a * op.beta
-    terms = direct * (ratio_of(x, scale) * headroom)
+    def add_shares(weights: jax.Array | None) -> jax.Array:
+        return W.with_weights(weights).transposed(share, -2 * op.a * op.beta * x)
 
-    def energy_of(squares: jax.Array, weights: jax.Array | None) -> jax.Array:
-        return sum_over(squares, dataclasses.replace(op.stencil, weights=weights), target)
+    scale = scale_at(NO_SHIFT)
+    valid = validity.for_gradients(op, W, x, scale, wrt)
+    shares, pull_back_to_weights = jax.vjp(add_shares, op.weights)
+    dx = nan_unless(valid, _times_power(g, scale, op.beta), target) + shares
 
-    energy, transposed = jax.vjp(energy_of, x * x, op.weights)
-    sums, dweights = transposed(terms)
-    if op.padding == "zeros":  # the same sums, in a form that XLA runs faster
-        sums = sum_over(terms, op.stencil.mirrored(), target)
-    dop = constant_grads(op, times_power(x, scale, op.beta), scale, g, energy, wrt)
-    if "weights" in wrt:
-        dop["weights"] = slope * dweights / headroom
-    return dop, direct + 2 * slope * x * sums / headroom
+    y = nan_unless(valid, _times_power(x, scale, op.beta), target)
+    slopes = {
+        "a": -op.beta * y * _ratio(_energy(W, x), scale),
+        "beta": -y * jnp.log(one_if_zero(scale)),
+        "k": -op.beta * _ratio(y, scale),
+    }
+    dop = {name: jnp.sum(g * slope) for name, slope in slopes.items() if name in wrt}
+    if "weights" in wrt:  # a share has the factor 2x, where this gradient has x²
+        dop["weights"] = nan_unless(valid.all(), pull_back_to_weights(x)[0] / 2, target)
+    return dop, dx
 
 
-def _is_empty(op: LRN, x: jax.Array, target: Target, sum_over: WindowSum) -> jax.Array | bool:
-    """Where a window holds only zeros. A scale of 0 anywhere else has underflowed."""
-    # A traced k is seldom 0, so skip this sum if `whole_range` can redo the call when it is.
-    if validity.has_positive_k(op) or (
-        not isinstance(op.k, float) and _can_branch(op, target, sum_over)
-    ):
-        return False
-    return sum_over(jnp.where(x == 0, 0.0, jnp.ones_like(x)), op.stencil, target) == 0
+def _energy(W: WindowSum, x: jax.Array, shift: Shift = NO_SHIFT) -> jax.Array:
+    """`W(x²)`, shifted."""
+    return W(lambda tap: jnp.square((shift + tap)(x)))
 
 
-def _can_branch(op: LRN, target: Target, sum_over: WindowSum) -> bool:
-    """Even on an accelerator, a branch is cheap compared with a large window or a convolution."""
-    if ranges.is_differentiated(target):
-        return False
-    convolves = sum_over is not window_sum and not target.partitioned
-    return ranges.branches_are_cheap(target) or op.taps > MOST_SLICES or convolves
+def _times_power(v: jax.Array, scale: jax.Array, beta: Constant) -> jax.Array:
+    """`v * scale**-beta`, and 0 where the scale is 0."""
+
+    def power(beta: Constant) -> jax.Array:
+        return jnp.where(scale == 0, 0.0, inverse_power(one_if_zero(scale), beta))
+
+    if isinstance(beta, float) and abs(beta) <= 1:
+        return v * power(beta)
+    half = power(beta / 2)  # the whole power can underflow when the product does not
+    return v * half * half
+
+
+def _ratio(v: jax.Array, scale: jax.Array) -> jax.Array:
+    """`v / scale`, and `v` where the scale is 0."""
+    # Written as `scale == 0`, the mask would be shared with the power's, so a GPU would store it.
+    return v / jnp.where(scale != 0, scale, 1.0)

@@ -22,7 +22,6 @@ from jax import lax
 
 from lrnjax._core.op import Target
 from lrnjax._math.padding import pad
-from lrnjax._math.ranges import is_differentiated
 from lrnjax._ops.pool.op import PoolWindow, winner_dtype
 
 _MOST_UNROLLED = 16  # terms in one fused expression
@@ -30,6 +29,7 @@ _MOST_UNROLLED = 16  # terms in one fused expression
 _Candidate: TypeAlias = tuple[jax.Array, Any]  # values, and the taps that they came from
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))  # traced once for a call and its fallback
 def max_pool(
     v: jax.Array, windows: tuple[PoolWindow, ...], target: Target
 ) -> tuple[jax.Array, jax.Array]:
@@ -38,7 +38,7 @@ def max_pool(
     lengths = [w.output_length(v.shape[w.axis]) for w in windows]
     edges = {w.axis: (w.before, w.after) for w in windows if (w.before, w.after) != (0, 0)}
     # Copies of the edge are slower than -inf, but `jax.debug_infs` does not stop at them.
-    v = pad(v, edges, "edge") if is_differentiated(target) else _pad(v, edges, -np.inf)
+    v = pad(v, edges, "edge") if target.differentiated else _pad(v, edges, -np.inf)
     if math.prod(w.size for w in windows) <= _MOST_UNROLLED:
         taps = itertools.product(*(range(w.size) for w in windows))
         candidates = [
@@ -88,6 +88,7 @@ def _move_winner_off_padding(winner: jax.Array, windows: tuple[PoolWindow, ...])
     return functools.reduce(operator.add, taps).astype(winner.dtype)
 
 
+@functools.partial(jax.jit, static_argnums=(2, 3))
 def unpool(
     g: jax.Array, winner: jax.Array, windows: tuple[PoolWindow, ...], shape: Sequence[int]
 ) -> jax.Array:

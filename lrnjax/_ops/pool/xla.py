@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from lrnjax._core import jax_compat
-from lrnjax._core.op import Backend, Gradients, Residuals, Target
+from lrnjax._core.op import Gradients, RangeGuard, Residuals, Target
 from lrnjax._math.elementwise import along_axis
-from lrnjax._math.ranges import is_differentiated
 from lrnjax._ops.pool.max_pool import max_pool, unpool
 from lrnjax._ops.pool.op import Pool
 
@@ -19,10 +19,12 @@ from lrnjax._ops.pool.op import Pool
 class AroundLRN:
     """A back end that adds the bias, the ReLU and the pooling to one of LRN's."""
 
-    lrn: Backend
+    lrn: Any
 
-    def refusal(self, op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> None:
-        return None
+    def range_guard(self, op: Pool, target: Target) -> RangeGuard:
+        """LRN's NaNs reach the results here, so the whole call is redone."""
+        guard = self.lrn.range_guard(op.lrn, target)
+        return guard._replace(fallback=AroundLRN(guard.fallback))
 
     def forward(
         self, op: Pool, x: jax.Array, *, save: bool, target: Target
@@ -76,11 +78,11 @@ def _relu(op: Pool, z: jax.Array, target: Target) -> jax.Array:
     """Autodiff needs `where`, whose slope at 0 is 0. Otherwise `maximum` saves a GPU a store."""
     if not op.relu:
         return z
-    return jnp.where(z <= 0, 0.0, z) if is_differentiated(target) else jnp.maximum(z, 0.0)
+    return jnp.where(z <= 0, 0.0, z) if target.differentiated else jnp.maximum(z, 0.0)
 
 
 def _relu_again(op: Pool, z: jax.Array, target: Target) -> jax.Array:
     """`_relu` as another expression, or a GPU would store the forward pass's result to reuse it."""
-    if op.relu and not is_differentiated(target):
+    if op.relu and not target.differentiated:
         return -jnp.minimum(-z, 0.0)
     return _relu(op, z, target)
