@@ -41,7 +41,7 @@ def banded_sum(v: jax.Array, stencil: Stencil) -> jax.Array:
     matrices = _matrices(stencil, dense, v.shape[dense.axis])
     others = tuple(w for w in stencil.windows if w != dense)
     if not others:
-        return mix_axis(v, matrices, dense.axis, lax.Precision.HIGHEST)
+        return mix_axis(v, matrices, dense.axis, lax.Precision.HIGHEST, barriers=True)
 
     pads = [(w.before, w.after) for w in others]
     if stencil.padding != "zeros":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import typing
 from typing import Any
 
@@ -89,8 +88,9 @@ def generalized_divisive_norm(
         padding=checks.one_of("padding", padding, typing.get_args(Padding)),
         # By default a GPU or a TPU would multiply with fewer bits than float32 has.
         precision=None if jax.config.jax_default_matmul_precision else "highest",
+        plain=preference() == "plain",
     )
-    return _apply(call, x, plain=preference() == "plain")
+    return _apply(call, x)
 
 
 def _check_exponent(name: str, value: Any, dtype: np.dtype) -> Constant:
@@ -124,8 +124,6 @@ def _check_shapes(gamma: tuple[int, ...], beta: tuple[int, ...], channels: int) 
         raise ValueError(f"beta must have shape {(channels,)}, one for each channel, got {beta}")
 
 
-@functools.partial(jax.jit, static_argnames="plain")
-def _apply(call: GDN, x: jax.Array, plain: bool) -> jax.Array:
-    return map_shards(
-        functools.partial(formula.normalize, plain=plain), call, x, (*call.window_axes, call.axis)
-    )
+@jax.jit
+def _apply(call: GDN, x: jax.Array) -> jax.Array:
+    return map_shards(formula.normalize, call, x, (*call.window_axes, call.axis))

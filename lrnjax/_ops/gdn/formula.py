@@ -52,14 +52,14 @@ class GDN(Pytree):
     depthwise: bool
     padding: Padding
     precision: Any  # "highest", or None for the user's setting
+    plain: bool  # use the fast form alone, with no custom rule, branch or barrier
 
     @property
     def reach(self) -> dict[int, tuple[int, int]]:
         return {a: centred_reach(self.gamma.shape[i]) for i, a in enumerate(self.window_axes)}
 
 
-def normalize(call: GDN, x: jax.Array, *, plain: bool) -> jax.Array:
-    """With `plain`, it is the fast form alone, for JAX's own autodiff."""
+def normalize(call: GDN, x: jax.Array) -> jax.Array:
     if x.size == 0:
         return x
     dtype = widen(x).dtype
@@ -72,7 +72,7 @@ def normalize(call: GDN, x: jax.Array, *, plain: bool) -> jax.Array:
         window = gamma.shape[:-2]
         gamma = jnp.broadcast_to(gamma, (*window, 1, channels)).reshape(*window, *beta.shape)
     call = dataclasses.replace(call, gamma=gamma, beta=beta)
-    return _fast(call, x)[0] if plain else _with_rule(call, x)
+    return _fast(call, x)[0] if call.plain else _with_rule(call, x)
 
 
 @jax.custom_jvp

@@ -36,7 +36,8 @@ def forward(
 ) -> tuple[jax.Array, Residuals]:
     W = sum_type(op.stencil, target)
     scale = op.k + op.a * _energy(W, x)
-    return _times_power(x, validity.checked(op, W, x, scale), op.beta), (scale,)
+    checked = validity.checked(op, W, x, scale)
+    return _times_power(x, checked, op.beta), (scale if target.differentiated else checked,)
 
 
 def backward(
@@ -54,10 +55,13 @@ def backward(
     def scale_at(shift: Shift) -> jax.Array:
         return shift(residuals[0]) if residuals else op.k + op.a * _energy(W, x, shift)
 
+    def checked_scale_at(shift: Shift) -> jax.Array:
+        scale = scale_at(shift)
+        return nan_unless(validity.for_share(op, W, shift(x), scale), scale, target)
+
     def share(shift: Shift, factor: jax.Array | float) -> jax.Array:
         """What a neighbour's window adds to `dx`."""
-        scale = scale_at(shift)
-        scale = nan_unless(validity.for_share(op, W, shift(x), scale), scale, target)
+        scale = checked_scale_at(shift)
         direct, ratio = _times_power(shift(g), scale, op.beta), _ratio(shift(x), scale)
         if validity.has_positive_k(op):
             return direct * (ratio * factor)
@@ -67,7 +71,8 @@ def backward(
     def add_shares(weights: jax.Array | None) -> jax.Array:
         return W.with_weights(weights).transposed(share, -2 * op.a * op.beta * x)
 
-    scale = scale_at(NO_SHIFT)
+    # With the shares' own scale, the power is computed once. Tap by tap, a GPU would store it.
+    scale = scale_at(NO_SHIFT) if W.tap_by_tap else checked_scale_at(NO_SHIFT)
     valid = validity.for_gradients(op, W, x, scale, wrt)
     shares, pull_back_to_weights = jax.vjp(add_shares, op.weights)
     dx = nan_unless(valid, _times_power(g, scale, op.beta), target) + shares
