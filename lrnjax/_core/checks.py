@@ -145,6 +145,16 @@ def axes(name: str, value: Any, ndim: int, *, allow_empty: bool = False) -> tupl
     return negative
 
 
+def window_axes(window: str, count: int, axis: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The `count` negative axes before the channel `axis` if it is last, or else those after it."""
+    channel = axis % len(shape) - len(shape)
+    first = channel - count if channel == -1 else channel + 1
+    if first < -len(shape) or first + count > 0:
+        side = "before" if channel == -1 else "after"
+        raise ValueError(f"{window} needs {count} axes {side} axis={axis}, got x of shape {shape}")
+    return tuple(range(first, first + count))
+
+
 def float_dtype(name: str, dtype: np.dtype) -> np.dtype:
     """The float type that an input of `dtype` is taken as."""
     if jnp.issubdtype(dtype, jnp.integer) or dtype == jnp.bool_:

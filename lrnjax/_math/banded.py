@@ -11,10 +11,9 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from lrnjax._core.op import Target
-from lrnjax._math.mixing import mix_axis
+from lrnjax._math.mixing import mix_axis, mix_window
 from lrnjax._math.stencil import Stencil, Window
 
 _MOST_AXES = 4  # one for the matrix, and three for the convolution
@@ -39,26 +38,10 @@ def banded_sum(v: jax.Array, stencil: Stencil) -> jax.Array:
     """With several axes, the matrices are the filters of a convolution along the other axes."""
     dense = _dense_window(stencil, v.shape)
     matrices = _matrices(stencil, dense, v.shape[dense.axis])
-    others = tuple(w for w in stencil.windows if w != dense)
+    others = {axis: reach for axis, reach in stencil.reach.items() if axis != dense.axis}
     if not others:
-        return mix_axis(v, matrices, dense.axis, lax.Precision.HIGHEST, barriers=True)
-
-    pads = [(w.before, w.after) for w in others]
-    if stencil.padding != "zeros":
-        v, pads = Stencil(others, padding=stencil.padding).extend(v), [(0, 0)] * len(others)
-    axes = [w.axis for w in (*others, dense)]
-    last_axes, space = range(-len(axes), 0), "DHW"[-len(others) :]
-    v = jnp.moveaxis(v, axes, last_axes)
-    batch, image = v.shape[: -len(axes)], v.shape[-len(axes) :]
-    sums = lax.conv_general_dilated(
-        v.reshape(-1, *image),
-        matrices,
-        window_strides=[1] * len(others),
-        padding=pads,
-        dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
-        precision=lax.Precision.HIGHEST,
-    )
-    return jnp.moveaxis(sums.reshape(*batch, *sums.shape[1:]), last_axes, axes)
+        return mix_axis(v, matrices, dense.axis, "highest", barriers=True)
+    return mix_window(v, matrices, dense.axis, others, stencil.padding, "highest")
 
 
 def _dense_window(stencil: Stencil, shape: tuple[int, ...]) -> Window:

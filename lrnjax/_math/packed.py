@@ -22,8 +22,9 @@ def sum_of_squares(x: jax.Array, axes: tuple[int, ...]) -> Wide:
     word, shift = np.dtype(f"uint{info.bits}").type, info.nmant - 1
     mantissa = x * power_of_two(-exponent, x.dtype)
     terms = _pack(mantissa * mantissa) + ((2 * (exponent - info.minexp)).astype(word) << shift)
-    # An infinity packs far above any finite sum, and a NaN goes far above that.
-    infinite, nan = (word(n * info.maxexp // 2 << shift) for n in (11, 14))
+    # In multiples of `maxexp`, a finite square packs to an exponent of about 5 at most, and an
+    # infinity to 6. A NaN is put at 7.
+    infinite, nan = (word(int(n * info.maxexp) << shift) for n in (5.5, 7))
     terms = jnp.where(jnp.isnan(x), nan, terms)
 
     add = functools.partial(_add, dtype=x.dtype)

@@ -64,18 +64,14 @@ def generalized_divisive_norm(
         padding: What the window finds beyond the ends of an axis, as in `divisive_norm`.
     """
     x = checks.array("x", x)
-    (channel,) = checks.axes("axis", checks.integer("axis", axis), x.ndim)
+    axis = checks.integer("axis", axis)
+    (channel,) = checks.axes("axis", axis, x.ndim)
     gamma = checks.not_negative("gamma", gamma, scalar=True)
     beta = checks.not_negative("beta", beta, scalar=True)
     _check_shapes(gamma.shape, beta.shape, x.shape[channel])
 
-    rank = gamma.ndim - 2
-    first = channel - rank if channel == -1 else channel + 1
-    if first < -x.ndim or first + rank > 0:
-        raise ValueError(
-            f"gamma's window of shape {gamma.shape[:-2]} needs {rank} axes "
-            f"{'before' if channel == -1 else 'after'} axis={axis}, got x of shape {x.shape}"
-        )
+    window = gamma.shape[:-2]
+    axes = checks.window_axes(f"gamma's window of shape {window}", len(window), axis, x.shape)
     epsilon = _check_exponent("epsilon", epsilon, statistic_dtype(x.dtype))
     call = GDN(
         gamma,
@@ -83,8 +79,8 @@ def generalized_divisive_norm(
         alpha=_check_exponent("alpha", alpha, statistic_dtype(x.dtype)),
         exponent=-epsilon if checks.flag("inverse", inverse) else epsilon,
         axis=channel,
-        window_axes=tuple(range(first, first + rank)),
-        depthwise=rank > 0 and gamma.shape[-2] == 1,
+        window_axes=axes,
+        depthwise=bool(window) and gamma.shape[-2] == 1,
         padding=checks.one_of("padding", padding, typing.get_args(Padding)),
         # By default a GPU or a TPU would multiply with fewer bits than float32 has.
         precision=None if jax.config.jax_default_matmul_precision else "highest",

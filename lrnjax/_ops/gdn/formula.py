@@ -24,7 +24,7 @@ from lrnjax._core.dtypes import widen
 from lrnjax._core.op import Constant, Pytree, Tangents
 from lrnjax._core.redo import redo_if
 from lrnjax._math.elementwise import along_axis, inverse_power, one_if_zero
-from lrnjax._math.mixing import mix_axis
+from lrnjax._math.mixing import mix_axis, mix_window
 from lrnjax._math.padding import Padding, fold, pad
 from lrnjax._math.pieces import count_pieces, map_pieces
 from lrnjax._math.ranges import any_in_batch, has_nan, nan_unless, recomputed
@@ -98,31 +98,33 @@ def _jvp(primals: tuple[GDN, jax.Array], tangents: Any) -> tuple[jax.Array, jax.
 
 
 def _tangent(call: GDN, x: jax.Array, sums: jax.Array, failed: jax.Array, d: Tangents) -> jax.Array:
-    def fast(*, in_range: bool) -> jax.Array:
-        wide_d = jax.tree.map(widen, d)
-        return _fast_tangent(call, widen(x), sums, wide_d, in_range=in_range).astype(x.dtype)
+    def fast(x: jax.Array, sums: jax.Array, *, in_range: bool) -> jax.Array:
+        dy = _fast_tangent(call, widen(x), sums, jax.tree.map(widen, d), in_range=in_range)
+        return dy.astype(x.dtype)
 
     def slow() -> jax.Array:
         return _slow_tangent_in_pieces(call, widen(x), jax.tree.map(widen, d)).astype(x.dtype)
 
-    def unsafe() -> jax.Array:
-        return failed | _gamma_may_overflow(call, widen(x), sums) if "gamma" in d else failed
-
-    def either() -> jax.Array:
-        return lax.cond(unsafe(), recomputed(slow), recomputed(lambda: fast(in_range=True)))
-
-    def fast_unless(off: jax.Array) -> jax.Array:
-        """A scale of 0 makes it 0."""
-        inputs = jnp.where(off, 0.0, widen(x)), jnp.where(off, -call.beta, sums)
-        return _fast_tangent(call, *inputs, jax.tree.map(widen, d), in_range=True).astype(x.dtype)
+    if "gamma" in d:
+        failed |= _gamma_gradient_may_overflow(call, widen(x), sums)
 
     if call.window_axes and not call.depthwise:
-        # On a CPU a convolution's gradient is 30 times slower inside a branch, so it always runs.
-        off = unsafe()
-        rest = lax.cond(off, recomputed(slow), lambda: jnp.zeros_like(x))
-        return recomputed(fast_unless)(off) + rest
+        # On a CPU a convolution's gradient is 30 times slower inside a branch. So the fast form
+        # always runs, and where it is not wanted a scale of 0 makes it 0.
+        def fast_or_zero() -> jax.Array:
+            return fast(
+                jnp.where(failed, 0.0, x), jnp.where(failed, -call.beta, sums), in_range=True
+            )
+
+        slow_or_zero = lax.cond(failed, recomputed(slow), lambda: jnp.zeros_like(x))
+        return recomputed(fast_or_zero)() + slow_or_zero
+
+    def with_a_branch() -> jax.Array:
+        return lax.cond(failed, recomputed(slow), recomputed(lambda: fast(x, sums, in_range=True)))
+
     # On an accelerator a branch would move two more arrays, so there the fast form's NaNs stay.
-    return lax.platform_dependent(cpu=either, default=recomputed(lambda: fast(in_range=False)))
+    without = recomputed(lambda: fast(x, sums, in_range=False))
+    return lax.platform_dependent(cpu=with_a_branch, default=without)
 
 
 # The fast form
@@ -139,28 +141,38 @@ def _checked_gain(call: GDN, x: jax.Array, scale: jax.Array) -> jax.Array:
     """The gain, or NaN where the scale or a tangent through it may overflow or underflow."""
     gain, info = _gain(scale, call.exponent), jnp.finfo(x.dtype)
     gamma, exponent = lax.stop_gradient((call.gamma, jnp.asarray(call.exponent, x.dtype)))
+    headroom = _headroom(x)
+
+    # The scale's cotangent is a multiple of scale**-(exponent + 1).
     most = 2.0 ** (_SHARE_OF_RANGE * info.maxexp / (1 + jnp.maximum(abs(exponent), 0.5)))
-    least = jnp.maximum(gamma.max(), 1.0) / most  # gamma enlarges the energies that underflowed
-    # A very large gamma also enlarges the cotangents that underflowed, so no scale is safe.
-    least = jnp.where(gamma.max() <= _headroom(x), least, info.max)
-    moderate = (least <= scale) & (scale <= most) & (abs(x) * gain <= _headroom(x) ** 2 * scale)
-    nothing_vanishes = one_if_zero(gamma).min() * _energy_floor(x) >= info.tiny
-    return nan_unless(moderate | ((scale == 0) & nothing_vanishes), gain)
+    # gamma enlarges the energies that underflowed. Above the headroom, it also enlarges the
+    # cotangents that underflowed, and then no scale is safe.
+    least = jnp.where(gamma.max() <= headroom, jnp.maximum(gamma.max(), 1.0) / most, info.max)
+    in_range = (least <= scale) & (scale <= most)
+    # `y / scale` is large where a large x has no weight in its own scale.
+    small_slope = abs(x) * gain <= headroom**2 * scale
+    # A scale of 0 is exact if even the least weight times the least energy would have shown.
+    exactly_zero = (scale == 0) & (one_if_zero(gamma).min() * _energy_floor(x) >= info.tiny)
+    return nan_unless((in_range & small_slope) | exactly_zero, gain)
 
 
-def _gamma_may_overflow(call: GDN, x: jax.Array, sums: jax.Array) -> jax.Array:
-    """Whether the headroom might make gamma's gradient, `Σ energy * dscale`, infinite."""
+def _gamma_gradient_may_overflow(call: GDN, x: jax.Array, sums: jax.Array) -> jax.Array:
+    """That gradient is `Σ energy * dscale`, and is computed times the headroom.
+
+    Four factors of the headroom overflow. One is its own, and half of one is left for the sum and
+    the cotangent. So the largest energy times the largest `y / scale` may take 2.5.
+    """
     call, x, sums = lax.stop_gradient((call, x, sums))
     largest = jnp.maximum(x.max(), -x.min())  # XLA would store `abs(x)`
     energy, headroom = _energy(largest, call.alpha), _headroom(x)
 
-    def with_large_energy() -> jax.Array:
+    def with_every_slope() -> jax.Array:
         scale = call.beta + sums
-        dscale = abs(x) * _gain(scale, call.exponent) / one_if_zero(scale)
-        return energy * dscale.max() > headroom**2.5
+        slopes = abs(x) * _gain(scale, call.exponent) / one_if_zero(scale)
+        return energy * slopes.max() > headroom**2.5
 
-    # The fast form's dscale is at most `headroom**2`, so a small energy needs no second look.
-    return any_in_batch(lax.cond(energy > headroom**0.5, with_large_energy, lambda: energy < 0))
+    # `_checked_gain` limits a slope to two factors, so a small energy needs no pass over them.
+    return any_in_batch(lax.cond(energy > headroom**0.5, with_every_slope, lambda: energy < 0))
 
 
 def _floored_energy(call: GDN, x: jax.Array) -> jax.Array:
@@ -246,29 +258,7 @@ def _mix(call: GDN, v: jax.Array, gamma: jax.Array) -> jax.Array:
         return mix_axis(v, gamma, call.axis, call.precision)
     if call.depthwise:
         return sliced_sum(gamma, call.window_axes, pad(v, call.reach, call.padding))
-    return _convolution(call, v, gamma)
-
-
-def _convolution(call: GDN, v: jax.Array, gamma: jax.Array) -> jax.Array:
-    """All axes but the window's and the channels become one batch."""
-    rank, zeros = len(call.window_axes), list(call.reach.values())
-    if call.padding != "zeros":  # the convolution adds zeros itself, without a padded copy
-        v, zeros = pad(v, call.reach, call.padding), [(0, 0)] * rank
-    inner = [*call.window_axes, call.axis]
-    last = range(-len(inner), 0)
-    v = jnp.moveaxis(v, inner, last)
-    batch, image = v.shape[: last[0]], v.shape[last[0] :]
-    channels_last = (0, rank + 1, *range(1, rank + 1))
-    layouts = lax.ConvDimensionNumbers(channels_last, (rank + 1, rank, *range(rank)), channels_last)
-    y = lax.conv_general_dilated(
-        v.reshape(-1, *image),
-        gamma,
-        [1] * rank,
-        zeros,
-        dimension_numbers=layouts,
-        precision=call.precision,
-    )
-    return jnp.moveaxis(y.reshape(*batch, *y.shape[1:]), last, inner)
+    return mix_window(v, gamma, call.axis, call.reach, call.padding, call.precision)
 
 
 # The slow form

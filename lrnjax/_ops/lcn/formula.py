@@ -179,68 +179,52 @@ def _anchor(call: LCN, x: jax.Array) -> jax.Array:
 
 def _moments(call: LCN, x: jax.Array) -> Moments:
     window = call.window(x)
-    if call.variance == "window":
-        return _window_moments(call, window, x)
-    offset = _window_offset(call, window, x)
-    return Moments(offset, _blurred(call, window, jnp.square(_centred(call, x, offset))))
+    offset, variance = _window_moments(call, window, x)
+    if call.variance == "residual":
+        variance = _blurred(call, window, jnp.square(_centred(call, x, offset)))
+    return Moments(offset, variance)
 
 
 def _window_moments(call: LCN, window: SeparableWindow, x: jax.Array) -> Moments:
     """With the variance of each window about its own mean."""
-    anchors, *so_far = (window.padded(v) for v in _over_channels(call, x))
+    anchors = window.padded(_anchor(call, x))
+    moments: Any = jax.tree.map(window.padded, _channel_moments(call, x))
     for axis in window.axes:
-        offset = _offset_along(window, axis, anchors, so_far[:1])
-        so_far = [offset, _variance_along(window, axis, anchors, so_far, offset)]
-    return Moments(*so_far)
+        moments = _moments_along(window, axis, anchors, moments)
+    return moments
 
 
-def _window_offset(call: LCN, window: SeparableWindow, x: jax.Array) -> jax.Array:
-    anchors, *so_far = (window.padded(v) for v in _over_channels(call, x)[:2])
-    for axis in window.axes:
-        so_far = [_offset_along(window, axis, anchors, so_far)]
-    return so_far[0]
+def _channel_moments(call: LCN, x: jax.Array) -> Moments | None:
+    if not call.channel_axes:
+        return None
+    differences = x - _anchor(call, x)
+    offset = differences.mean(call.channel_axes, keepdims=True)
+    return Moments(offset, jnp.square(differences - offset).mean(call.channel_axes, keepdims=True))
+
+
+def _moments_along(
+    window: SeparableWindow, axis: int, anchors: jax.Array, earlier: Moments | None
+) -> Moments:
+    """The moments over one more axis, from those over the `earlier` axes if there are any."""
+
+    def mean(term: Callable[..., jax.Array], anchors: jax.Array, earlier: Any) -> jax.Array:
+        """Of `term(m, v)`: a neighbour's mean as an offset from this anchor, and its variance."""
+        anchors = window.crop_before(anchors, axis)
+        own = window.crop(anchors, axis)
+
+        def of_neighbour(anchor: jax.Array, offset: Any = 0.0, variance: Any = 0.0) -> jax.Array:
+            return term(anchor - own + offset, variance)
+
+        return window.mean(axis, anchors, *(earlier or ()), term=of_neighbour)
+
+    offset = mean(lambda m, v: m, anchors, earlier)
+    # With copies of its own, the variance shares no tap with the offset, which XLA would store.
+    anchors, earlier, copy = window.stored((anchors, earlier, offset))
+    return Moments(offset, mean(lambda m, v: v + jnp.square(m - copy), anchors, earlier))
 
 
 def _blurred(call: LCN, window: SeparableWindow, v: jax.Array) -> jax.Array:
     return window.blurred(v.mean(call.channel_axes, keepdims=True))
-
-
-def _over_channels(call: LCN, x: jax.Array) -> list[jax.Array]:
-    """The anchor, and with a channel axis the offset and the variance over it."""
-    if not call.channel_axes:
-        return [x]
-    anchor = _anchor(call, x)
-    offset = jnp.mean(x - anchor, call.channel_axes, keepdims=True)
-    variance = jnp.mean(jnp.square(x - anchor - offset), call.channel_axes, keepdims=True)
-    return [anchor, offset, variance]
-
-
-def _offset_along(
-    window: SeparableWindow, axis: int, anchors: jax.Array, so_far: list[jax.Array]
-) -> jax.Array:
-    """`so_far` has the offset over the earlier axes, if there are any."""
-    anchors = window.crop_before(anchors, axis)
-    centre = window.crop(anchors, axis)
-    return window.mean(axis, anchors, *so_far, term=lambda a, o=0.0: a - centre + o)
-
-
-def _variance_along(
-    window: SeparableWindow,
-    axis: int,
-    anchors: jax.Array,
-    so_far: list[jax.Array],
-    offset: jax.Array,
-) -> jax.Array:
-    """`so_far` has the offset and the variance over the earlier axes, if there are any."""
-    # With copies of its own, the variance shares no tap with the offset, which XLA would store.
-    anchors, so_far, offset = window.stored((anchors, so_far, offset))
-    anchors = window.crop_before(anchors, axis)
-    centre = window.crop(anchors, axis)
-
-    def spread(a: jax.Array, o: Any = 0.0, v: Any = 0.0) -> jax.Array:
-        return v + jnp.square(a - centre + o - offset)
-
-    return window.mean(axis, anchors, *so_far, term=spread)
 
 
 # Its derivative
@@ -278,9 +262,8 @@ def _sigma_tangent(call: LCN, x: jax.Array, moments: Moments, dsigma: jax.Array)
     def add_axis(dy: jax.Array, along: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         index, tangent = along
         # The barrier keeps JAX from computing each tap's differences before the loop.
-        return dy + _sigma_slope(
-            call, *lax.optimization_barrier((x, moments, index))
-        ) * tangent, None
+        slope = _sigma_slope(call, *lax.optimization_barrier((x, moments, index)))
+        return dy + slope * tangent, None
 
     indices = np.arange(len(dsigma), dtype=np.int32)
     return lax.scan(add_axis, jnp.zeros_like(x), (indices, dsigma))[0]
@@ -302,10 +285,8 @@ def _sigma_slope(call: LCN, x: jax.Array, moments: Moments, index: jax.Array) ->
         rate *= own / other
 
     centred = _centred(call, x, moments.offset)
-    if call.variance == "window":
-        offset, spread = _window_moments(call, wider, x)
-    else:
-        offset = _window_offset(call, wider, x)
+    offset, spread = _window_moments(call, wider, x)
+    if call.variance == "residual":
         spread = _blurred(call, wider, centred**2)
         # Each neighbour's own mean moves too, at its own rate.
         spread -= 2 * _blurred(call, window, centred * rate * (offset - moments.offset)) / rate

@@ -107,16 +107,11 @@ def make_pool_op(
     before: Any,
 ) -> Pool:
     """Checks the arguments, and describes the call."""
-    lrn = make_lrn_op(x, size, alpha, beta, k, checks.integer("axis", axis), reduction, before)
+    axis = checks.integer("axis", axis)
+    lrn = make_lrn_op(x, size, alpha, beta, k, axis, reduction, before)
     (channel,) = lrn.axes
     sizes, strides, padding = check_pooling(window_shape, strides, padding)
-    first = channel - len(sizes) if channel == -1 else channel + 1
-    if first < -x.ndim or first + len(sizes) > 0:
-        raise ValueError(
-            f"window_shape={window_shape} needs {len(sizes)} axes "
-            f"{'before' if channel == -1 else 'after'} axis={axis}, got x of shape {x.shape}"
-        )
-    axes = range(first, first + len(sizes))
+    axes = checks.window_axes(f"window_shape={window_shape}", len(sizes), axis, x.shape)
     lengths = [x.shape[a] for a in axes]
     if isinstance(padding, str):
         padding = lax.padtype_to_pads(lengths, sizes, strides, padding)

@@ -94,7 +94,7 @@ def unpool(
 ) -> jax.Array:
     """The cotangent of an input of `shape`, from that of the maxima."""
     windows = tuple(_ignore_stride_if_one_window(w, g.shape[w.axis]) for w in windows)
-    if math.prod(map(_overlap, windows)) <= _MOST_UNROLLED:
+    if math.prod(w.overlap for w in windows) <= _MOST_UNROLLED:
         return _gather(g, winner, windows, shape)
     winner = winner.astype(np.int32)
     for window, index_step in zip(windows, _index_steps(windows), strict=True):
@@ -105,35 +105,44 @@ def unpool(
 def _gather(
     g: jax.Array, winner: jax.Array, windows: tuple[PoolWindow, ...], shape: Sequence[int]
 ) -> jax.Array:
-    """An input at `stride * t + phase` is tap `phase + stride * back` of window `t - back`."""
-    lengths = [_steps(w, shape[w.axis]) for w in windows]
+    """An input at `stride * t + phase` is tap `phase + stride * back` of window `t - back`.
+
+    So each pooled axis of the result is built as two, `t` and `phase`, with a term for each `back`.
+    """
+    steps = [_steps(w, shape[w.axis]) for w in windows]
     edges = {
-        w.axis: (_overlap(w) - 1, n - g.shape[w.axis])
-        for w, n in zip(windows, lengths, strict=True)
+        w.axis: (w.overlap - 1, n - g.shape[w.axis]) for w, n in zip(windows, steps, strict=True)
     }
     g, winner = _pad(g, edges, 0), _pad(winner, edges, 0)
-    unit = [dataclasses.replace(w, stride=1) for w in windows]
+    unstrided = [dataclasses.replace(w, stride=1) for w in windows]
     first, last = windows[0].axis % g.ndim, windows[-1].axis % g.ndim
     phase_axes = range(first + 1, first + 2 * len(windows), 2)
-    phases = np.indices([w.stride for w in windows])
-    sizes = np.reshape([w.size for w in windows], (-1, *[1] * len(windows)))
     other_axes = tuple(a for a in range(g.ndim + len(windows)) if a not in phase_axes)
-    terms = []
-    for backs in itertools.product(*(range(_overlap(w)) for w in windows)):
-        starts = [_overlap(w) - 1 - back for w, back in zip(windows, backs, strict=True)]
+
+    def from_window(backs: tuple[int, ...]) -> jax.Array:
+        starts = [w.overlap - 1 - back for w, back in zip(windows, backs, strict=True)]
         part, won = (
-            lax.expand_dims(_strided(v, unit, starts, lengths), phase_axes) for v in (g, winner)
+            lax.expand_dims(_strided(v, unstrided, starts, steps), phase_axes) for v in (g, winner)
         )
-        taps = np.stack([p + w.stride * b for p, w, b in zip(phases, windows, backs, strict=True)])
-        index = np.tensordot(_index_steps(windows), taps, 1).astype(winner.dtype)
-        inside = (taps < sizes).all(0)
-        hit = np.expand_dims(inside, other_axes) & (won == np.expand_dims(index, other_axes))
-        terms.append(jnp.where(hit, part, 0))
-    merged = [n * w.stride for w, n in zip(windows, lengths, strict=True)]
+        tap, exists = (np.expand_dims(v, other_axes) for v in _tap_of_each_phase(windows, backs))
+        return jnp.where(exists & (won == tap.astype(winner.dtype)), part, 0)
+
+    terms = map(from_window, itertools.product(*(range(w.overlap) for w in windows)))
+    merged = [n * w.stride for w, n in zip(windows, steps, strict=True)]
     total = functools.reduce(operator.add, terms).reshape(
         *shape[:first], *merged, *shape[last + 1 :]
     )
-    return _strided(total, unit, [w.before for w in windows], [shape[w.axis] for w in windows])
+    return _strided(total, unstrided, [w.before for w in windows], [shape[w.axis] for w in windows])
+
+
+def _tap_of_each_phase(
+    windows: tuple[PoolWindow, ...], backs: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Its row-major index in the window that is `backs` earlier, and whether it is inside that."""
+    phases = np.indices([w.stride for w in windows])
+    taps = [p + w.stride * back for p, w, back in zip(phases, windows, backs, strict=True)]
+    exists = np.all([tap < w.size for tap, w in zip(taps, windows, strict=True)], axis=0)
+    return np.tensordot(_index_steps(windows), taps, 1), exists
 
 
 def _gather_in_a_loop(
@@ -143,7 +152,7 @@ def _gather_in_a_loop(
 
     Windows that chose the same row chose the same tap in it, so the rest of `winner` carries over.
     """
-    axis, overlap, steps = window.axis % g.ndim, _overlap(window), _steps(window, length)
+    axis, overlap, steps = window.axis % g.ndim, window.overlap, _steps(window, length)
     edges = {window.axis: (overlap - 1, steps - g.shape[axis])}
     g, winner = (
         lax.expand_dims(_pad(v, edges, fill), [axis + 1]) for v, fill in [(g, 0), (winner, -1)]
@@ -171,11 +180,6 @@ def _gather_in_a_loop(
 def _ignore_stride_if_one_window(window: PoolWindow, outputs: int) -> PoolWindow:
     """A lone window overlaps no other, whatever its stride."""
     return dataclasses.replace(window, stride=window.size) if outputs == 1 else window
-
-
-def _overlap(window: PoolWindow) -> int:
-    """The most windows that hold one input."""
-    return -(-window.size // window.stride)
 
 
 def _steps(window: PoolWindow, length: int) -> int:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from lrnjax import _cpu
 from lrnjax._core.dtypes import statistic_dtype
 from lrnjax._core.op import Gradients, Residuals, Target
-from lrnjax._ops.pool.op import Pool, PoolWindow
+from lrnjax._ops.pool.op import Pool
 
 SPLITS_BATCH: Final = True
 _CONSTANTS = ("lrn.a", "lrn.beta", "lrn.k")
@@ -36,15 +36,10 @@ def drawback(op: Pool, x: jax.ShapeDtypeStruct, target: Target) -> str | None:
     channels = x.shape[op.channel_axis]
     if channels == 1:
         return "it is slower with only 1 channel"
-    overlap = max(_overlap(window, x.shape[window.axis]) for window in op.windows)
+    overlap = max(min(w.overlap, w.output_length(x.shape[w.axis])) for w in op.windows)
     if overlap > (_MOST_OVERLAP if channels >= _VECTOR_LANES else _MOST_OVERLAP // 2):
         return f"it is slower where {overlap} pooling windows overlap along an axis"
     return None
-
-
-def _overlap(window: PoolWindow, length: int) -> int:
-    """The most windows that hold one input."""
-    return min(-(-window.size // window.stride), window.output_length(length))
 
 
 def forward(op: Pool, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:

@@ -24,6 +24,11 @@ class PoolWindow:
     before: int
     after: int
 
+    @property
+    def overlap(self) -> int:
+        """The most windows that hold one input."""
+        return -(-self.size // self.stride)
+
     def output_length(self, length: int) -> int:
         return (length + self.before + self.after - self.size) // self.stride + 1
 

@@ -50,7 +50,7 @@ def backward(
     (height, width), (pooled_height, pooled_width) = x.shape[-3:-1], g.shape[-3:-1]
     vertical, horizontal = op.windows
     # How many earlier windows overlap the one that starts at a position, along each axis.
-    above, beside = ((w.size - 1) // w.stride for w in op.windows)
+    above, beside = (w.overlap - 1 for w in op.windows)
     arrays = [g, *residuals] if op.pool_first else [g, *residuals, x, *jax.tree.leaves(op.bias)]
 
     def body(thread: jax.Array, operands: Sequence[Any], results: Sequence[Any]) -> None:
