@@ -17,7 +17,8 @@ from lrnjax._core import sharding
 from lrnjax._core.dispatch import Request, make_request
 from lrnjax._core.jax_compat import is_zero_tangent
 from lrnjax._core.op import Backends, Implementation, Op, Residuals
-from lrnjax._core.primitive import Arrays, bind, inline
+from lrnjax._core.primitive import bind, inline
+from lrnjax._core.steps import Arrays
 
 # Passed as `implementation`, this makes a public function return its back ends and its `Op`.
 _DESCRIBE = object()

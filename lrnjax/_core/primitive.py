@@ -1,13 +1,8 @@
 """The JAX primitive that every back end runs behind.
 
 A primitive delays the choice of back end until lowering, when the platform and the sharding
-are known. It also gives opaque kernels the rules that JAX's transformations need.
-Its operands are the leaves of `(op, x, residuals, linear)`, and it does one of four steps:
-
-    "value"     y
-    "forward"   y and the residuals
-    "backward"  a gradient for each name in `wrt`; `linear` holds the cotangent of y
-    "tangent"   dy, the transpose of "backward"; `linear` holds a tangent for each name in `wrt`
+are known. It also gives opaque kernels the rules that JAX's transformations need. Its operands are
+the leaves of `(op, x, residuals, linear)`, and it does one of the steps in `steps.py`.
 """
 
 from __future__ import annotations
@@ -16,36 +11,18 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
-from lrnjax._core import jax_compat, redo, sharding
+from lrnjax._core import jax_compat, sharding, steps
 from lrnjax._core.dispatch import LocalCall, Request, choose, differentiable_backend
-from lrnjax._core.dtypes import widen
-from lrnjax._core.op import Backend, FastFormula, Kernel, Op, Residuals, Target
-
-Step = Literal["value", "forward", "backward", "tangent"]
-Arrays = Sequence[jax.Array]
+from lrnjax._core.op import Op, Residuals, Target
+from lrnjax._core.steps import Arrays, Call, Step
 
 _primitive = jax_compat.Primitive("response_norm")
 _primitive.multiple_results = True
-
-
-@dataclasses.dataclass(frozen=True)
-class _Call:
-    """The primitive's static parameter."""
-
-    step: Step
-    request: Request
-    wrt: tuple[str, ...]  # names of parameters, and "x"
-    tree: Any  # of (op, x, residuals)
-    mapped_axes: int = 0  # leading axes that `vmap` has given every operand, parameters included
-
-    def unflatten(self, operands: Sequence[Any]) -> tuple[Op, Any, Residuals, Sequence[Any]]:
-        count = self.tree.num_leaves
-        op, x, residuals = self.tree.unflatten(operands[:count])
-        return op, x, residuals, operands[count:]
+_primitive.def_abstract_eval(steps.result_types)
 
 
 def bind(
@@ -58,7 +35,7 @@ def bind(
     wrt: tuple[str, ...] = (),
 ) -> Arrays:
     operands, tree = jax.tree.flatten((op, x, residuals))
-    return _primitive.bind(*operands, *linear, call=_Call(step, request, wrt, tree))
+    return _primitive.bind(*operands, *linear, call=Call(step, request, wrt, tree))
 
 
 def inline(
@@ -72,86 +49,27 @@ def inline(
 ) -> Arrays:
     """As `bind`, but in ordinary JAX operations, with no primitive."""
     operands, tree = jax.tree.flatten((op, x, residuals))
-    return _inline(_Call(step, request, wrt, tree), *operands, *linear)
+    return _inline(Call(step, request, wrt, tree), *operands, *linear)
 
 
-@_primitive.def_abstract_eval
-def _result_types(*operands: Any, call: _Call) -> list[Any]:
-    op, x, _, _ = call.unflatten(operands)
-    if call.step == "backward":
-        return [(op.parameters | {"x": x})[name] for name in call.wrt]
-    types = [jax_compat.retyped(x, t.shape, t.dtype) for t in op.result_types(x)]
-    return types if call.step == "forward" else types[:1]
-
-
-def _run(call: _Call, backend: Backend, target: Target, *operands: jax.Array) -> Arrays:
-    """One step on one back end, and on its fallback if it needs that."""
-    op, x, _, linear = call.unflatten(operands)
-    if 0 in x.shape:
-        types = _result_types(*map(jax.typeof, operands), call=call)
-        return [jax_compat.zeros(t) for t in types]
-    if target.differentiated or not isinstance(backend, FastFormula):
-        return _step(call, backend, target, *operands)
-
-    guard = backend.range_guard(op, target)
-    fast = functools.partial(_step, call, backend, target, headroom=guard.headroom)
-    fallback = functools.partial(_step, call, guard.fallback, target)
-    if not guard.branches:
-        # The fallback's derivative would slow an accelerator down, so there the NaNs stay.
-        return fast(*operands) if linear and target.platform != "cpu" else fallback(*operands)
-    results = fast(*operands)
-    failed = redo.is_not_finite(results if linear else results[:1])
-    return redo.redo_if(fallback, failed, results, *operands)
-
-
-def _step(
-    call: _Call, backend: Backend, target: Target, *operands: jax.Array, headroom: float = 1.0
-) -> Arrays:
-    op, x, residuals, linear = call.unflatten(operands)
-    types = _result_types(*map(jax.typeof, operands), call=call)
-    if not isinstance(backend, Kernel):
-        # JAX code gets 16-bit arrays widened once, so that its derivatives too are rounded once.
-        x, linear = widen(x), [widen(v) for v in linear]
-
-    def backward(g: jax.Array) -> Arrays:
-        wrt = frozenset(call.wrt) - {"x"}
-        dop, dx = backend.backward(op, x, residuals, g, wrt=wrt, target=target)
-        return [(dop | {"x": dx})[name] for name in call.wrt]
-
-    def tangent(*tangents: jax.Array) -> Arrays:
-        y = jax_compat.zeros(types[0]).astype(x.dtype)
-        return jax.linear_transpose(backward, y)(list(tangents))
-
-    if call.step in ("value", "forward"):
-        y, residuals = backend.forward(op, x, save=call.step == "forward", target=target)
-        results: Arrays = [y, *residuals][: len(types)]
-    else:
-        derivative: Callable[..., Arrays] = backward if call.step == "backward" else tangent
-        if headroom == 1:
-            results = derivative(*linear)
-        else:
-            results = [v / headroom for v in derivative(*(v * headroom for v in linear))]
-    return [v.astype(t.dtype) for v, t in zip(results, types, strict=True)]
-
-
-def _for_each_example(call: _Call, run: Callable[..., Arrays]) -> Callable[..., Arrays]:
+def _for_each_example(call: Call, run: Callable[..., Arrays]) -> Callable[..., Arrays]:
     for _ in range(call.mapped_axes):
         run = jax.vmap(run)
     return run
 
 
-def _inline(call: _Call, *operands: jax.Array) -> Arrays:
+def _inline(call: Call, *operands: jax.Array) -> Arrays:
     _, x, _, _ = call.unflatten(operands)
     backend = differentiable_backend(call.request.backends, call.request.name)
-    run = functools.partial(_run, call, backend, Target("any"))
+    run = functools.partial(steps.run, call, backend, Target("any"))
     with jax_compat.keeping_float64(x):
-        types = _result_types(*map(jax.typeof, operands), call=call)
+        types = steps.result_types(*map(jax.typeof, operands), call=call)
         return sharding.partitioned_by_xla(_for_each_example(call, run), x, types)(*operands)
 
 
-def _lower(target: Target, *operands: jax.Array, call: _Call) -> Arrays:
+def _lower(target: Target, *operands: jax.Array, call: Call) -> Arrays:
     op, x, _, _ = call.unflatten(operands)
-    types = _result_types(*map(jax.typeof, operands), call=call)
+    types = steps.result_types(*map(jax.typeof, operands), call=call)
     view, backends = sharding.local_view(x, op.axes, target), call.request.backends
 
     def run(*operands: jax.Array) -> Arrays:
@@ -161,7 +79,7 @@ def _lower(target: Target, *operands: jax.Array, call: _Call) -> Arrays:
         name = choose(local, call.request, warn=True).name
         tangent = call.step == "tangent"
         backend = differentiable_backend(backends, name) if tangent else backends[name]
-        return _run(call, backend, view.target, *operands)
+        return steps.run(call, backend, view.target, *operands)
 
     mapped = _for_each_example(call, run)
     if view.by_shard:
@@ -174,7 +92,7 @@ def _lower(target: Target, *operands: jax.Array, call: _Call) -> Arrays:
     return mapped(*operands)
 
 
-def _jvp(operands: Arrays, tangents: Sequence[jax.Array | None], *, call: _Call) -> Any:
+def _jvp(operands: Arrays, tangents: Sequence[jax.Array | None], *, call: Call) -> Any:
     """Differentiates the inline form. First derivatives come from `autodiff`, not from here."""
     active = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
 
@@ -186,7 +104,7 @@ def _jvp(operands: Arrays, tangents: Sequence[jax.Array | None], *, call: _Call)
 
 
 def _transpose(
-    cotangents: Sequence[jax.Array | None], operands: Sequence[jax.Array | None], *, call: _Call
+    cotangents: Sequence[jax.Array | None], operands: Sequence[jax.Array | None], *, call: Call
 ) -> Sequence[jax.Array | None]:
     fixed = operands[: call.tree.num_leaves]
     if any(v is None for v in fixed):
@@ -203,7 +121,7 @@ def _transpose(
 
 
 def _batch(
-    operands: Arrays, mapped: Sequence[bool], batched: Callable[[int], jax.Array], *, call: _Call
+    operands: Arrays, mapped: Sequence[bool], batched: Callable[[int], jax.Array], *, call: Call
 ) -> Arrays:
     """Adds a batch axis to `x`. If parameters or their gradients differ by example, uses `vmap`."""
     op, _, residuals, _ = call.unflatten(operands)
@@ -217,7 +135,7 @@ def _batch(
     return _primitive.bind(*operands, call=call)
 
 
-def _drop_unused(used: Sequence[bool], *, call: _Call) -> tuple[Sequence[bool], dict[str, _Call]]:
+def _drop_unused(used: Sequence[bool], *, call: Call) -> tuple[Sequence[bool], dict[str, Call]]:
     """XLA cannot remove a kernel's unread results, such as the residuals under `checkpoint`."""
     if call.step == "backward":
         wrt = tuple(itertools.compress(call.wrt, used))
@@ -228,12 +146,12 @@ def _drop_unused(used: Sequence[bool], *, call: _Call) -> tuple[Sequence[bool], 
 
 
 @functools.partial(jax.jit, static_argnames=["call"])
-def _compiled(*operands: jax.Array, call: _Call) -> Arrays:
+def _compiled(*operands: jax.Array, call: Call) -> Arrays:
     return _primitive.bind(*operands, call=call)
 
 
 @_primitive.def_impl
-def _eager(*operands: jax.Array, call: _Call) -> Arrays:
+def _eager(*operands: jax.Array, call: Call) -> Arrays:
     with jax.disable_jit(False):
         return _compiled(*operands, call=call)
 

@@ -144,6 +144,14 @@ def test_an_automatic_mesh_needs_no_communication(name, implementation):
     assert_kernels_ran(implementation, compiled, args[0].sharding.shard_shape(SHAPE))
 
 
+def test_conv_convolves_on_an_automatic_mesh_and_gathers_nothing():
+    args = placed("across", make_mesh("auto"), independent("across"))
+    step = with_gradients(function("across", "conv"))
+    assert "convolution" in jax.jit(step).lower(*args).as_text()
+    _, found = check_step("across", step, args)
+    assert all(kind == "all-reduce" and elements <= 2 for kind, elements in found)
+
+
 def test_to_agree_on_a_branch_devices_exchange_at_most_a_number_for_each_channel():
     args = placed("lcn", make_mesh("auto"), independent("lcn"))
     _, found = check_step("lcn", with_gradients(function("lcn", None)), args)

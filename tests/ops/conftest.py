@@ -4,7 +4,7 @@ from typing import NamedTuple
 import jax
 import pytest
 
-from lrnjax._core import primitive, redo
+from lrnjax._core import redo, steps
 
 
 class Form(NamedTuple):
@@ -27,7 +27,7 @@ def form(request, monkeypatch):
     if request.param == "native":
         request.getfixturevalue("needs_native")
     if request.param == "gpu":
-        monkeypatch.setattr(primitive, "_run", _as_for_a_gpu(primitive._run))
+        monkeypatch.setattr(steps, "run", _as_for_a_gpu(steps.run))
     with jax.default_device(jax.devices("cpu")[0]):
         yield Form(request.param, "xla" if request.param == "gpu" else request.param)
 

@@ -173,6 +173,34 @@ def test_the_backward_pass_alone_with_and_without_the_scale(form):
                 assert_right(dx, expected, sizes["x"], or_nan=may_be_nan(form, x))
 
 
+@pytest.mark.parametrize(("size", "k"), [(4, 0.0), (4, 1.0), (20, 0.0)])
+@pytest.mark.parametrize("form", ["xla", "gpu"], indirect=True)
+def test_tangents_of_any_size(form, size, k):
+    settings = {"size": size, "alpha": 2.0, "k": k}
+    f = functools.partial(lrnjax.local_response_norm, implementation="xla", **settings)
+    program = jit_quickly(lambda x, v: jax.jvp(f, [x], [v])[1])
+    for x in inputs():
+        with np.errstate(all="ignore"):
+            rows = [oracle.lrn_grad(x, e + np.zeros(SHAPE), **settings) for e in np.eye(SHAPE[-1])]
+            scale = oracle.lrn_all(x, x, **settings)[1]
+            jacobian, gain = np.stack(rows, -2), np.where(scale == 0, 0, scale**-0.75)
+        for v in oracle.random(SHAPE, seed=1) * np.float32([1, 1e-25, 1e12]).reshape(3, 1, 1, 1):
+            parts = jacobian * v[..., None, :]
+            terms = abs(parts).sum(-1) + abs(v) * gain
+            assert_right(program(x, v), parts.sum(-1), terms, or_nan=may_be_nan(form, x))
+
+
+@pytest.mark.parametrize("form", ["xla", "gpu", "native"], indirect=True)
+def test_the_scale_where_y_does_not_depend_on_it(form):
+    settings = {"size": 4, "alpha": 2.0, "beta": 0.0, "k": 0.0}
+    options = settings | {"return_scale": True, "implementation": form.implementation}
+    program = jit_quickly(functools.partial(lrnjax.local_response_norm, **options))
+    for x in inputs():
+        scale = program(x)[1]
+        assert_right(scale, oracle.lrn_all(x, x, **settings)[1])
+        assert not np.isnan(scale).any()
+
+
 def slope_along(f, x, v):
     """Of a float64 function, along a `v` that is nowhere much larger than x."""
     x, v = np.float64(x), np.float64(v)

@@ -55,9 +55,9 @@ def _is_large_enough(op: LRN, scale: jax.Array, may_be_zero: jax.Array | bool) -
 
 def _is_small_enough(op: LRN, W: WindowSum, scale: jax.Array) -> jax.Array:
     """Whether the scale's cotangent, a multiple of `scale**-(beta + 1)`, is safe to compute."""
-    if W.tap_by_tap:  # which multiplies it by x first
-        return jnp.isfinite(scale)
     info = jnp.finfo(scale.dtype)
+    if W.tap_by_tap:  # which multiplies it by x first
+        return scale <= float(info.max)
     return scale <= 2.0 ** ((-info.minexp - info.nmant) / _order(op))
 
 

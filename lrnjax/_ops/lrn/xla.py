@@ -75,7 +75,8 @@ def backward(
     scale = scale_at(NO_SHIFT) if W.tap_by_tap else checked_scale_at(NO_SHIFT)
     valid = validity.for_gradients(op, W, x, scale, wrt)
     shares, pull_back_to_weights = jax.vjp(add_shares, op.weights)
-    dx = nan_unless(valid, _times_power(g, scale, op.beta), target) + shares
+    # A factor keeps its NaN when JAX transposes this into a tangent, and a `where` would not.
+    dx = _times_power(g, scale, op.beta) * nan_unless(valid, jnp.ones_like(x), target) + shares
 
     y = nan_unless(valid, _times_power(x, scale, op.beta), target)
     slopes = {
@@ -85,7 +86,8 @@ def backward(
     }
     dop = {name: jnp.sum(g * slope) for name, slope in slopes.items() if name in wrt}
     if "weights" in wrt:  # a share has the factor 2x, where this gradient has x²
-        dop["weights"] = nan_unless(valid.all(), pull_back_to_weights(x)[0] / 2, target)
+        half = nan_unless(valid.all(), jnp.array(0.5, x.dtype), target)
+        dop["weights"] = half * pull_back_to_weights(x)[0]
     return dop, dx
 
 

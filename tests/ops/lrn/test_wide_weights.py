@@ -69,6 +69,18 @@ def test_a_bad_value_stays_in_its_window():
             oracle.assert_close(np.asarray(ours)[finite], expected[finite])
 
 
+def test_a_bad_tangent_stays_in_its_window():
+    x, weights, v = arguments((80, 64), (20,))
+    f = functools.partial(lrnjax.divisive_norm, weights=weights, implementation="xla")
+    program = jit_quickly(lambda x, v: jax.jvp(f, [x], [v])[1])
+    assert "dot_general" in program.lower(x, v).as_text() or jax.default_backend() != "cpu"
+    clean, inside = np.asarray(program(x, v)), np.zeros(x.shape, bool)
+    v[3, 30], inside[3, 20:40] = np.nan, True
+    spoiled = np.asarray(program(x, v))
+    np.testing.assert_array_equal(np.isnan(spoiled), inside)
+    oracle.assert_close(spoiled[~inside], clean[~inside])
+
+
 def test_forward_mode_and_a_sweep_of_weights():
     x, weights, g = arguments((80, 24), (22,))
     y, gradients = oracle.divisive_step(x, g, weights)
