@@ -21,7 +21,7 @@ Tangents: TypeAlias = dict[str, jax.Array]  # of the arguments that vary, by nam
 class Target:
     """What a call is being compiled for."""
 
-    platform: str  # "cpu", "cuda", "rocm" or "tpu"; "any" while JAX differentiates the code
+    platform: str  # "cpu", "cuda", "rocm" or "tpu"; "any" for inlined code
     device_kind: str | None = None  # "NVIDIA H100 80GB HBM3"; None if there is no such device here
     devices: int = 1  # how many devices XLA will split the call among
     exporting: bool = False  # for jax.export
@@ -32,8 +32,8 @@ class Target:
         return self.devices > 1
 
     @property
-    def differentiated(self) -> bool:
-        """Whether this is code that JAX may differentiate, or that a tool may interpret."""
+    def inlined(self) -> bool:
+        """Whether the code runs outside the primitive, so JAX may differentiate it."""
         return self.platform == "any"
 
     @property
@@ -83,7 +83,7 @@ class Op(Pytree, abc.ABC):
 
 
 class Backend(Hashable, Protocol):
-    """A module that computes one operator. Unless it is a `Kernel`, it is ordinary JAX code.
+    """A module or object that computes one operator. Unless it is a `Kernel`, it is JAX code.
 
     Such code gets a 16-bit `x` and `g` as float32, and the core rounds `y` and `dx`.
     """
@@ -113,7 +113,7 @@ class RangeGuard(NamedTuple):
     """How one call of a `FastFormula` covers the whole range of its floats."""
 
     fallback: Backend  # a slower form, which is right for any input
-    branches: bool  # whether it can afford to test its results, and redo them with the fallback
+    can_redo: bool  # it can afford the branch that redoes results with the fallback
     headroom: float  # cotangents and tangents are scaled up by this, or a term could underflow
 
 

@@ -53,17 +53,17 @@ def result_types(*operands: Any, call: Call) -> list[Any]:
 
 
 def run(call: Call, backend: Backend, target: Target, *operands: jax.Array) -> Arrays:
-    """The step, on the back end's fallback too if it has one. Differentiated code takes none."""
+    """Runs the step, and the fallback if that is needed. Inlined code has no fallback."""
     op, x, _, _ = call.unflatten(operands)
     if 0 in x.shape:
         return [jax_compat.zeros(t) for t in result_types(*map(jax.typeof, operands), call=call)]
-    if target.differentiated or not isinstance(backend, FastFormula):
+    if target.inlined or not isinstance(backend, FastFormula):
         return _run_once(call, backend, target, *operands)
 
     guard = backend.range_guard(op, target)
     fast = functools.partial(_run_once, call, backend, target, headroom=guard.headroom)
     fallback = functools.partial(_run_once, call, guard.fallback, target)
-    if guard.branches:
+    if guard.can_redo:
         results = fast(*operands)
         floats = [v for v in results if jnp.issubdtype(v.dtype, jnp.floating)]
         return redo.redo_if(fallback, redo.is_not_finite(floats), results, *operands)
@@ -99,7 +99,7 @@ def _run_once(
 
 
 def _with_headroom(derivative: Callable[..., Arrays], inputs: Arrays, headroom: float) -> Arrays:
-    """A back end cannot do this itself: its transpose would divide first, and underflow."""
+    """Scales the inputs up and the results down. In a back end, a transpose would reverse that."""
     if headroom == 1:
         return derivative(*inputs)
     return [v / headroom for v in derivative(*(v * headroom for v in inputs))]

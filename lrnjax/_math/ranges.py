@@ -19,7 +19,7 @@ _ANY_PLATFORM = Target("any")
 
 def nan_unless(valid: jax.Array, v: jax.Array, target: Target = _ANY_PLATFORM) -> jax.Array:
     """`v` where it is valid. Elsewhere it is NaN, and so are its derivatives."""
-    if not target.differentiated:
+    if not target.inlined:
         return jnp.where(valid, v, jnp.nan)
     one = jnp.where(valid, jnp.ones_like(v), 0.0)
     return v * (one / one)  # with no constant NaN, at which `jax.debug_nans` would stop

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Self
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from lrnjax._core.op import Target
@@ -35,16 +35,16 @@ class WindowSum:
     target: Target
 
     @property
-    def fuses(self) -> bool:
-        """Whether this is a small window, on an accelerator or on several devices."""
-        one_pass = not (self.target.branches_are_cheap or self.target.differentiated)
-        return one_pass and self.stencil.taps <= _MOST_SLICES
+    def branch_free(self) -> bool:
+        """Whether a branch would take longer than the sum: never so on one CPU device."""
+        costly = not (self.target.branches_are_cheap or self.target.inlined)
+        return costly and self.stencil.taps <= _MOST_SLICES
 
     @property
     def tap_by_tap(self) -> bool:
         """Whether each tap computes its own term, so that no array of them goes through memory."""
         few = self.stencil.weights is not None or self.stencil.taps <= _MOST_UNWEIGHTED_SLICES
-        return self.fuses and few and self.stencil.padding == "zeros"
+        return self.branch_free and few and self.stencil.padding == "zeros"
 
     def __call__(self, term: Callable[[Shift], jax.Array]) -> jax.Array:
         if self.tap_by_tap:
@@ -65,8 +65,20 @@ class WindowSum:
             return factor * mirrored.of_array(terms)
         return factor * jax.vjp(self.of_array, factor)[1](terms)[0]
 
-    def with_weights(self, weights: jax.Array | None) -> Self:
-        return dataclasses.replace(self, stencil=dataclasses.replace(self.stencil, weights=weights))
+    def weights_gradient(
+        self, term: Callable[..., jax.Array], factor: jax.Array, g: jax.Array
+    ) -> jax.Array:
+        """The gradient of the weights, if `g` is the cotangent of `transposed(term, factor)`."""
+        if self.tap_by_tap:
+            shifts = reversed(self.stencil.mirrored().shifts())
+            sums = [jnp.sum(term(shift, factor) * g) for shift in shifts]
+            return jnp.stack(sums).reshape(self.stencil.shape)
+
+        def with_weights(weights: jax.Array | None) -> jax.Array:
+            stencil = dataclasses.replace(self.stencil, weights=weights)
+            return dataclasses.replace(self, stencil=stencil).of_array(factor * g)
+
+        return jax.vjp(with_weights, self.stencil.weights)[1](term(NO_SHIFT, 1.0))[0]
 
     def of_array(self, v: jax.Array) -> jax.Array:
         stencil = self.stencil
@@ -82,7 +94,7 @@ class WindowSum:
 class Convolution(WindowSum):
     """Always a convolution."""
 
-    fuses = False
+    branch_free = False
 
     def of_array(self, v: jax.Array) -> jax.Array:
         return convolve(v, self.stencil, self.target)

@@ -201,6 +201,26 @@ def test_the_scale_where_y_does_not_depend_on_it(form):
         assert not np.isnan(scale).any()
 
 
+@pytest.mark.parametrize("size", [4, 20])
+@pytest.mark.parametrize("form", ["gpu"], indirect=True)
+def test_the_range_that_the_manual_gives_for_an_accelerator(form, size):
+    settings, g = {"size": size, "alpha": 1.0, "k": 0.0}, oracle.random(SHAPE, seed=1)
+    call = functools.partial(lrnjax.local_response_norm, implementation="xla", **settings)
+    program, unit = with_gradients(call), oracle.random(SHAPE)
+    for magnitude in np.float32([1e-11, 1e8]):
+        x = magnitude * np.sign(unit) * (1 + abs(unit) / 4)
+        oracle.assert_close(program({"x": x}, g)[1]["x"], oracle.lrn_grad(x, g, **settings))
+
+
+@pytest.mark.parametrize("form", ["xla", "gpu"], indirect=True)
+def test_a_nan_stays_in_its_windows_in_the_tangent_of_the_weights(form):
+    x, inside = oracle.random(SHAPE), np.zeros(SHAPE, bool)
+    x[0, 0, 5], inside[0, 0, 3:8] = np.nan, True
+    f = functools.partial(lrnjax.divisive_norm, x, implementation="xla")
+    tangent = jit_quickly(lambda weights: jax.jvp(f, [weights], [weights])[1])(WEIGHTS)
+    np.testing.assert_array_equal(np.isnan(tangent), inside)
+
+
 def slope_along(f, x, v):
     """Of a float64 function, along a `v` that is nowhere much larger than x."""
     x, v = np.float64(x), np.float64(v)

@@ -63,7 +63,7 @@ def _relative_norms(op: GRN, norm: Norm, target: Target) -> tuple[jax.Array, Nor
     largest = jnp.max(lax.stop_gradient(norm).rounded(), op.channel_axis, keepdims=True)
     factor = factor_for(jnp.maximum(largest, op.epsilon))
     scaled = norm.scaled * (factor / norm.factor)
-    if target.differentiated:  # a tiny channel's cotangent would underflow
+    if target.inlined:  # a tiny channel's cotangent would underflow
         tiny = jnp.minimum(scaled, norm.rounded()) < _smallest_safe(scaled)
         scaled = ranges.nan_derivatives_unless(~tiny | (norm.scaled == 0), scaled)
     divisor = one_if_zero(jnp.mean(scaled, op.channel_axis, keepdims=True) + op.epsilon * factor)

@@ -70,7 +70,7 @@ class PaddedFormula(_Padded):
 
     def needs_copy(self, op: LRN, target: Target) -> bool:
         """On a CPU the window sum does the padding, which keeps a banded matrix small."""
-        return op.padding != "zeros" and target.platform != "cpu" and not target.differentiated
+        return op.padding != "zeros" and target.platform != "cpu" and not target.inlined
 
 
 class PaddedKernel(_Padded):

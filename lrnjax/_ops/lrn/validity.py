@@ -13,29 +13,36 @@ from lrnjax._ops.lrn.op import LRN
 _NEGLIGIBLE_K = 1e-20
 
 
-def checked(op: LRN, W: WindowSum, x: jax.Array, scale: jax.Array) -> jax.Array:
+def scale_or_nan(op: LRN, W: WindowSum, x: jax.Array, scale: jax.Array) -> jax.Array:
     """The scale, with NaN where `y` may be wrong. Its derivatives are NaN where they may be."""
     valid = jnp.isfinite(scale) & _is_large_enough(op, scale, _is_empty(op, W, x))
     result = nan_unless(valid, scale, W.target)
-    if not W.target.differentiated:
+    if not W.target.inlined:
         return result
     valid = _is_small_enough(op, W, scale) & _square_is_valid(op, x, scale)
     return nan_derivatives_unless(valid, result)
 
 
-def for_gradients(
+def gradients_are_valid(
     op: LRN, W: WindowSum, x: jax.Array, scale: jax.Array, wrt: frozenset[str]
 ) -> jax.Array:
     """Where an element's own window gives the right gradients."""
     valid = _is_small_enough(op, W, scale) & _is_large_enough(op, scale, _is_empty(op, W, x))
-    return valid if wrt.isdisjoint(["a", "weights"]) else valid & _square_is_valid(op, x, scale)
+    return valid & _square_is_valid(op, x, scale) if "a" in wrt else valid
 
 
-def for_share(op: LRN, W: WindowSum, x: jax.Array, scale: jax.Array) -> jax.Array:
+def term_is_valid(op: LRN, W: WindowSum, x: jax.Array, scale: jax.Array) -> jax.Array:
     """A cheaper test, of what a window adds to its neighbours' gradients. That is 0 if `x` is."""
-    if has_positive_k(op):  # `for_gradients` tests k, which is the same for every window
+    if has_positive_k(op):  # the other tests cover k, which is the same for every window
         return _is_small_enough(op, W, scale)
     return _is_small_enough(op, W, scale) & _is_large_enough(op, scale, x == 0)
+
+
+def weights_gradient_is_valid(op: LRN, W: WindowSum, x: jax.Array, scale: jax.Array) -> jax.Array:
+    """What `term_is_valid` leaves out, as one flag for the whole call."""
+    valid = _is_large_enough(op, scale, False) if has_positive_k(op) else jnp.array(True)
+    # Tap by tap, x is never squared by itself.
+    return valid if W.tap_by_tap else valid & _square_is_valid(op, x, scale).all()
 
 
 def has_positive_k(op: LRN) -> bool:
@@ -56,7 +63,7 @@ def _is_large_enough(op: LRN, scale: jax.Array, may_be_zero: jax.Array | bool) -
 def _is_small_enough(op: LRN, W: WindowSum, scale: jax.Array) -> jax.Array:
     """Whether the scale's cotangent, a multiple of `scale**-(beta + 1)`, is safe to compute."""
     info = jnp.finfo(scale.dtype)
-    if W.tap_by_tap:  # which multiplies it by x first
+    if W.tap_by_tap:  # then x is multiplied in first, so any finite scale is safe
         return scale <= float(info.max)
     return scale <= 2.0 ** ((-info.minexp - info.nmant) / _order(op))
 
@@ -64,10 +71,10 @@ def _is_small_enough(op: LRN, W: WindowSum, scale: jax.Array) -> jax.Array:
 def _is_empty(op: LRN, W: WindowSum, x: jax.Array) -> jax.Array | bool:
     """Where a window holds only zeros. A scale of 0 anywhere else has underflowed."""
     # A traced k is seldom 0, so skip this sum if the fallback can redo the call when it is.
-    can_redo = not (W.fuses or W.target.differentiated)
+    can_redo = not (W.branch_free or W.target.inlined)
     if has_positive_k(op) or (can_redo and not isinstance(op.k, float)):
         return False
-    # With `x == 0`, a GPU would store the masks, to share them with `for_share`.
+    # With `x == 0`, a GPU would store the masks, to share them with `term_is_valid`.
     return W(lambda shift: abs(jnp.sign(shift(x)))) == 0
 
 

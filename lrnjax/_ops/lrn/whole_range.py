@@ -1,4 +1,8 @@
-"""LRN for inputs of any magnitude: the formulas of `xla.py`, a tap at a time, in `Wide` numbers."""
+"""LRN for inputs of any magnitude and for any padding: the fallback of `xla.py`.
+
+It has the same formulas, a tap at a time, in `Wide` numbers. Where its forward pass always runs, as
+on a GPU, the usual constants take a shortcut.
+"""
 
 from __future__ import annotations
 
@@ -29,14 +33,14 @@ _USUAL_K = 1e-9, 1e9
 
 def forward(op: LRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
     W = WindowSum(op.stencil, target)
-    if W.fuses and _has_usual_constants(op, x):
+    if W.branch_free and _has_usual_constants(op, x):
         return _from_two_scales(op, x)
-    scale = _scale(op, _energy(op, x, unroll=W.fuses))
+    scale = _scale(op, _energy(op, x, unroll=W.branch_free))
     return scale.inverse_power(op.beta).times(x), (scale.times(1.0),)
 
 
 def _has_usual_constants(op: LRN, x: jax.Array) -> bool:
-    if op.parameters or x.dtype != jnp.float32:
+    if op.parameters or x.dtype != jnp.float32:  # only weights come with other padding than zeros
         return False
     a, beta, k = map(float, op.constants)
     usual_alpha = _USUAL_ALPHA[0] <= a * op.taps <= _USUAL_ALPHA[1]
@@ -68,7 +72,7 @@ def backward(
     target: Target,
 ) -> tuple[Gradients, jax.Array]:
     """Each derivative is a `Wide`, and is multiplied by `g` last, so this is linear in `g`."""
-    stencil, unroll = op.stencil, WindowSum(op.stencil, target).fuses
+    stencil, unroll = op.stencil, WindowSum(op.stencil, target).branch_free
     energy = _energy(op, x, unroll)
     scale = _scale(op, energy)
     power = scale.inverse_power(op.beta)

@@ -2,11 +2,14 @@
 
 With `W` for the window sum, and `Wᵀ` for its transpose:
 
-    scale = k + a * W(x²)
-    y     = x * scale**-beta
-    dx    = g * scale**-beta - 2 * a * beta * x * Wᵀ(g * scale**-beta * x / scale)
+    scale  = k + a * W(x²)
+    y      = x * scale**-beta
+    direct = g * scale**-beta
+    dx     = direct - 2 * a * beta * x * Wᵀ(direct * x / scale)
 
-A scale that may have overflowed or underflowed becomes NaN, and the core then takes the fallback.
+A scale that may have overflowed or underflowed becomes NaN, as `validity` decides. `steps.run` in
+the core then redoes the call with the fallback, where it can.
+
 On a GPU, what XLA stores depends on which expressions are shared: count the bytes after a change.
 """
 
@@ -28,7 +31,8 @@ _HEADROOM = 2.0**32  # the terms of `Wᵀ` could underflow before their product 
 
 def range_guard(op: LRN, target: Target, sum_type: type[WindowSum] = WindowSum) -> RangeGuard:
     W = sum_type(op.stencil, target)
-    return RangeGuard(whole_range, not W.fuses, 1.0 if W.tap_by_tap else _HEADROOM)
+    headroom = 1.0 if W.tap_by_tap else _HEADROOM
+    return RangeGuard(fallback=whole_range, can_redo=not W.branch_free, headroom=headroom)
 
 
 def forward(
@@ -36,8 +40,8 @@ def forward(
 ) -> tuple[jax.Array, Residuals]:
     W = sum_type(op.stencil, target)
     scale = op.k + op.a * _energy(W, x)
-    checked = validity.checked(op, W, x, scale)
-    return _times_power(x, checked, op.beta), (scale if target.differentiated else checked,)
+    checked = validity.scale_or_nan(op, W, x, scale)
+    return _times_power(x, checked, op.beta), (scale if target.inlined else checked,)
 
 
 def backward(
@@ -57,10 +61,10 @@ def backward(
 
     def checked_scale_at(shift: Shift) -> jax.Array:
         scale = scale_at(shift)
-        return nan_unless(validity.for_share(op, W, shift(x), scale), scale, target)
+        return nan_unless(validity.term_is_valid(op, W, shift(x), scale), scale, target)
 
-    def share(shift: Shift, factor: jax.Array | float) -> jax.Array:
-        """What a neighbour's window adds to `dx`."""
+    def term(shift: Shift, factor: jax.Array | float) -> jax.Array:
+        """A neighbour's `direct * x / scale`, times a factor."""
         scale = checked_scale_at(shift)
         direct, ratio = _times_power(shift(g), scale, op.beta), _ratio(shift(x), scale)
         if validity.has_positive_k(op):
@@ -68,15 +72,13 @@ def backward(
         # `direct` may be large enough to make up for an underflow.
         return jnp.where(ratio * factor == 0, direct * ratio * factor, direct * (ratio * factor))
 
-    def add_shares(weights: jax.Array | None) -> jax.Array:
-        return W.with_weights(weights).transposed(share, -2 * op.a * op.beta * x)
-
-    # With the shares' own scale, the power is computed once. Tap by tap, a GPU would store it.
+    # With the terms' own scale, XLA computes the power once. But tap by tap, it would store that.
     scale = scale_at(NO_SHIFT) if W.tap_by_tap else checked_scale_at(NO_SHIFT)
-    valid = validity.for_gradients(op, W, x, scale, wrt)
-    shares, pull_back_to_weights = jax.vjp(add_shares, op.weights)
+    valid = validity.gradients_are_valid(op, W, x, scale, wrt)
     # A factor keeps its NaN when JAX transposes this into a tangent, and a `where` would not.
-    dx = _times_power(g, scale, op.beta) * nan_unless(valid, jnp.ones_like(x), target) + shares
+    direct = _times_power(g, scale, op.beta) * nan_unless(valid, jnp.ones_like(x), target)
+    factor = -2 * op.a * op.beta * x
+    dx = direct + W.transposed(term, factor)
 
     y = nan_unless(valid, _times_power(x, scale, op.beta), target)
     slopes = {
@@ -85,9 +87,10 @@ def backward(
         "k": -op.beta * _ratio(y, scale),
     }
     dop = {name: jnp.sum(g * slope) for name, slope in slopes.items() if name in wrt}
-    if "weights" in wrt:  # a share has the factor 2x, where this gradient has x²
-        half = nan_unless(valid.all(), jnp.array(0.5, x.dtype), target)
-        dop["weights"] = half * pull_back_to_weights(x)[0]
+    if "weights" in wrt:  # `factor` holds 2x, where this gradient needs x²
+        valid = validity.weights_gradient_is_valid(op, W, x, scale)
+        half = nan_unless(valid, jnp.array(0.5, x.dtype), target)
+        dop["weights"] = half * W.weights_gradient(term, factor, x)
     return dop, dx
 
 
@@ -104,8 +107,8 @@ def _times_power(v: jax.Array, scale: jax.Array, beta: Constant) -> jax.Array:
 
     if isinstance(beta, float) and abs(beta) <= 1:
         return v * power(beta)
-    half = power(beta / 2)  # the whole power can underflow when the product does not
-    return v * half * half
+    root = power(beta / 2)  # the whole power can underflow when the product does not
+    return v * root * root
 
 
 def _ratio(v: jax.Array, scale: jax.Array) -> jax.Array:

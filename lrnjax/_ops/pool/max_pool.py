@@ -38,7 +38,7 @@ def max_pool(
     lengths = [w.output_length(v.shape[w.axis]) for w in windows]
     edges = {w.axis: (w.before, w.after) for w in windows if (w.before, w.after) != (0, 0)}
     # Copies of the edge are slower than -inf, but `jax.debug_infs` does not stop at them.
-    v = pad(v, edges, "edge") if target.differentiated else _pad(v, edges, -np.inf)
+    v = pad(v, edges, "edge") if target.inlined else _pad(v, edges, -np.inf)
     if math.prod(w.size for w in windows) <= _MOST_UNROLLED:
         taps = itertools.product(*(range(w.size) for w in windows))
         candidates = [

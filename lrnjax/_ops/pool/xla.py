@@ -78,11 +78,11 @@ def _relu(op: Pool, z: jax.Array, target: Target) -> jax.Array:
     """Autodiff needs `where`, whose slope at 0 is 0. Otherwise `maximum` saves a GPU a store."""
     if not op.relu:
         return z
-    return jnp.where(z <= 0, 0.0, z) if target.differentiated else jnp.maximum(z, 0.0)
+    return jnp.where(z <= 0, 0.0, z) if target.inlined else jnp.maximum(z, 0.0)
 
 
 def _relu_again(op: Pool, z: jax.Array, target: Target) -> jax.Array:
     """`_relu` as another expression, or a GPU would store the forward pass's result to reuse it."""
-    if op.relu and not target.differentiated:
+    if op.relu and not target.inlined:
         return -jnp.minimum(-z, 0.0)
     return _relu(op, z, target)

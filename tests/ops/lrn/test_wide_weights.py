@@ -81,6 +81,18 @@ def test_a_bad_tangent_stays_in_its_window():
     oracle.assert_close(spoiled[~inside], clean[~inside])
 
 
+def test_the_tangent_of_the_weights_exports_with_a_symbolic_batch():
+    x, weights, g = arguments((3, 64), (51,))
+
+    def tangent(x, weights):
+        return jax.jvp(functools.partial(lrnjax.divisive_norm, x), [weights], [weights])[1]
+
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 64"), x.dtype)
+    dy = jax.export.export(jax.jit(tangent))(any_batch, weights).call(x, weights)
+    expected = np.vdot(oracle.divisive_step(x, g, weights)[1]["weights"], weights)
+    assert np.vdot(np.float64(dy), g) == pytest.approx(expected, rel=1e-5)
+
+
 def test_forward_mode_and_a_sweep_of_weights():
     x, weights, g = arguments((80, 24), (22,))
     y, gradients = oracle.divisive_step(x, g, weights)
