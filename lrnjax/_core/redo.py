@@ -34,9 +34,10 @@ def redo_if(redo: Callable[..., T], failed: jax.Array, result: T, *operands: Any
     """
 
     def step(state: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
-        # The barrier keeps XLA from moving the work out of the loop, where it would always run.
-        failed, inputs = lax.optimization_barrier((state[0], operands))
-        return ~failed, redo(*inputs)
+        # Barriers keep XLA from moving the work out of the loop, where it would always run.
+        # Each operand has its own, so that one which `redo` does not read can be freed.
+        inputs = jax.tree.map(lambda v: lax.optimization_barrier((state[0], v))[1], operands)
+        return ~state[0], redo(*inputs)
 
     return lax.while_loop(lambda state: state[0], step, (failed, result))[1]
 
