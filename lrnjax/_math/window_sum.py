@@ -35,10 +35,14 @@ class WindowSum:
     target: Target
 
     @property
+    def is_small(self) -> bool:
+        return self.stencil.taps <= _MOST_SLICES
+
+    @property
     def branch_free(self) -> bool:
         """Whether a branch would take longer than the sum: never so on one CPU device."""
         costly = not (self.target.branches_are_cheap or self.target.inlined)
-        return costly and self.stencil.taps <= _MOST_SLICES
+        return costly and self.is_small
 
     @property
     def tap_by_tap(self) -> bool:
@@ -86,7 +90,7 @@ class WindowSum:
             return functools.reduce(_box_sum, stencil.windows, v)
         if _prefers_banded(stencil, v.shape, self.target):
             return banded.banded_sum(v, stencil)
-        if stencil.taps > _MOST_SLICES:
+        if not self.is_small:
             return convolve(v, stencil, self.target)
         return sliced_sum(stencil.weights, list(stencil.reach), stencil.extend(v))
 

@@ -1,7 +1,7 @@
 """LRN for inputs of any magnitude and for any padding: the fallback of `xla.py`.
 
-It has the same formulas, a tap at a time, in `Wide` numbers. Where its forward pass always runs, as
-on a GPU, the usual constants take a shortcut.
+It has the same formulas, a tap at a time, in `Wide` numbers. For a small window with the usual
+constants, the forward pass takes a shortcut.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _USUAL_K = 1e-9, 1e9
 
 def forward(op: LRN, x: jax.Array, *, save: bool, target: Target) -> tuple[jax.Array, Residuals]:
     W = WindowSum(op.stencil, target)
-    if W.branch_free and _has_usual_constants(op, x):
+    if W.is_small and _has_usual_constants(op, x):
         return _from_two_scales(op, x)
     scale = _scale(op, _energy(op, x, unroll=W.branch_free))
     return scale.inverse_power(op.beta).times(x), (scale.times(1.0),)
