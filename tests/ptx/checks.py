@@ -12,6 +12,8 @@ import numpy as np
 
 import lrnjax
 from benchmarks.counts.absent_gpu import as_if_present
+from lrnjax._core import steps
+from lrnjax._core.dispatch import Request
 from lrnjax._ops.l2 import pallas as l2_pallas
 from lrnjax._ops.lrn import pallas as lrn_pallas
 from lrnjax._ops.pool import pallas as pool_pallas
@@ -121,5 +123,7 @@ def check_pool(run, x, *, save=True, gain=1, close=oracle.assert_close, **kwargs
 
 
 def xla_residuals(op, x, target):
-    forward = functools.partial(POOL_BACKENDS["xla"].forward, save=True, target=target)
-    return jax.jit(forward)(op, np.float32(x))[1]
+    """As a call gets them: through `steps.run`, which brings in the fallback for extreme values."""
+    operands, tree = jax.tree.flatten((op, np.float32(x), ()))
+    call = steps.Call("forward", Request(POOL_BACKENDS, "xla", required=True), wrt=(), tree=tree)
+    return jax.jit(functools.partial(steps.run, call, POOL_BACKENDS["xla"], target))(*operands)[1:]
